@@ -1,0 +1,38 @@
+"""What an agent is, and what one step does."""
+
+from ._agent import Agent
+from ._errors import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout
+from ._messages import Message, ToolCall, Usage, VendorState
+from ._model import Allowance, Chunk, ModelInfo, Provider, Reply, Request
+from ._signature import ToolContext
+from ._step import Step, call_model, execute_step, run_tools
+from ._tools import Tool, tool
+from .providers import provider_for
+
+__all__ = [
+    "Agent",
+    "Allowance",
+    "Chunk",
+    "ConfigError",
+    "CrecheError",
+    "InvalidValue",
+    "Message",
+    "ModelInfo",
+    "Provider",
+    "ProviderError",
+    "Reply",
+    "Request",
+    "Step",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolError",
+    "ToolTimeout",
+    "Usage",
+    "VendorState",
+    "call_model",
+    "execute_step",
+    "provider_for",
+    "run_tools",
+    "tool",
+]

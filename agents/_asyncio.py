@@ -1,0 +1,90 @@
+"""asyncio code, called from Trio. Cancellation and context variables cross with the call."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import trio
+
+if TYPE_CHECKING:
+    import asyncio
+
+# How long a cancelled asyncio task gets to clean up, before it is abandoned.
+_GRACE = 5.0
+
+_T = TypeVar("_T")
+
+host_loop: contextvars.ContextVar[asyncio.AbstractEventLoop | None] = contextvars.ContextVar(
+    "creche.host_loop", default=None
+)
+"""The loop of the asyncio program that embeds this supervisor, if there is one."""
+
+_side_loop = trio.lowlevel.RunVar["asyncio.AbstractEventLoop | None"]("creche.side_loop", None)
+
+
+async def in_asyncio(function: Callable[[], Awaitable[_T]]) -> _T:
+    """Await `function()` on the host's loop, or else on a side loop that lasts as long as `trio.run`."""
+
+    import sniffio
+
+    loop = host_loop.get() or _side_loop.get() or _start_side_loop()
+    token, done, context = trio.lowlevel.current_trio_token(), trio.Event(), contextvars.copy_context()
+    tasks: list[asyncio.Task[_T]] = []
+
+    async def call() -> _T:
+        sniffio.current_async_library_cvar.set(None)
+        return await function()
+
+    def finished(task: asyncio.Task[_T]) -> None:
+        if not task.cancelled():
+            task.exception()  # Seen, so that asyncio does not log it when nobody waits any more.
+        with contextlib.suppress(trio.RunFinishedError):
+            token.run_sync_soon(done.set)
+
+    def start() -> None:
+        tasks.append(loop.create_task(call(), context=context))
+        tasks[0].add_done_callback(finished)
+
+    loop.call_soon_threadsafe(start)
+    try:
+        await done.wait()
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            with trio.move_on_after(_GRACE, shield=True):
+                await done.wait()
+        raise
+    if tasks[0].cancelled():
+        raise RuntimeError("its asyncio task was cancelled")
+    return tasks[0].result()
+
+
+def _start_side_loop() -> asyncio.AbstractEventLoop:
+    import asyncio
+
+    loop = asyncio.new_event_loop()
+    stop: asyncio.Future[Any] = loop.create_future()
+
+    def serve() -> None:
+        async def until_stopped() -> None:
+            await stop
+
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(until_stopped())
+
+    async def stop_with_trio() -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            loop.call_soon_threadsafe(stop.set_result, None)
+            thread.join(_GRACE)
+
+    thread = threading.Thread(target=serve, name="creche-asyncio", daemon=True)
+    thread.start()
+    trio.lowlevel.spawn_system_task(stop_with_trio)
+    _side_loop.set(loop)
+    return loop

@@ -1,0 +1,80 @@
+"""Every error that creche raises.
+
+```
+CrecheError
+├── ConfigError        the caller must change an argument, a file or the environment
+├── ProviderError      one model call failed
+├── ToolError          a tool's message to the model; never retried
+│   └── InvalidValue   arguments or an answer do not fit their schema
+├── ToolTimeout        a tool ran out of time
+└── JournalError, SessionBusy, RunError, Closed      (in creche.supervisor)
+```
+"""
+
+
+class CrecheError(Exception):
+    """The root of every error that creche raises."""
+
+
+class ConfigError(CrecheError, ValueError):
+    """An argument, a file or the environment is wrong. The message says what to change."""
+
+
+class ToolError(CrecheError):
+    """Raise this in a tool to tell the model what went wrong. The call is not retried."""
+
+
+class InvalidValue(ToolError):
+    """A tool's arguments, or a model's answer, do not fit their schema."""
+
+
+class ToolTimeout(CrecheError):
+    """A tool did not finish in time."""
+
+
+class ProviderError(CrecheError):
+    """One model call failed.
+
+    `kind` says what can be done about it:
+
+    - `transient`, `throttled`, `unreachable`: send it again later (these are `retryable`);
+    - `overflow`: send less;
+    - `stale_state`: send it without the vendor's reasoning state;
+    - `auth`, `quota`, `refused`: nothing, until a person changes something.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        retryable: bool | None = None,
+        status: int | None = None,
+        retry_after: float | None = None,
+        kind: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind or _kind_of(status, retryable)
+        self.retryable = self.kind in _RETRYABLE if retryable is None else retryable
+        self.status = status
+        self.retry_after = retry_after
+
+
+_RETRYABLE = ("transient", "throttled", "unreachable")
+
+
+def _kind_of(status: int | None, retryable: bool | None) -> str:
+    if retryable is None:
+        retryable = status is not None and (status in (408, 409, 429) or status >= 500)
+    if retryable:
+        return "throttled" if status == 429 else "transient"
+    return {401: "auth", 402: "quota"}.get(status or 0, "refused")
+
+
+def describe(error: BaseException) -> str:
+    """One line about any exception, for a model or a person to read."""
+    if isinstance(error, CrecheError):
+        return str(error)
+    if isinstance(error, BaseExceptionGroup):
+        members: tuple[BaseException, ...] = error.exceptions  # pyright: ignore
+        return "; ".join(map(describe, members))
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,14 @@
+"""Hooks: users' functions of one argument, written with `def` or with `async def`."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+_A = TypeVar("_A")
+_R = TypeVar("_R")
+
+Hook = Callable[[_A], _R | Awaitable[_R]]
+
+
+async def call_hook(hook: Hook[_A, _R], argument: _A) -> _R:
+    result: Any = hook(argument)
+    return await result if hasattr(result, "__await__") else result

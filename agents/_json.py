@@ -1,0 +1,91 @@
+"""JSON in and out, fast on good data and tolerant of broken Unicode."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, cast
+
+import msgspec
+
+Json = Any
+Object = dict[str, Any]
+
+MAX_DEPTH = 100
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def clean(text: str) -> str:
+    """Replace lone surrogates, which no encoder accepts."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def loads(data: bytes | str) -> Json:
+    """Parse JSON. Raises `ValueError`, also where it is nested too deeply to follow."""
+    try:
+        try:
+            return _decode(data)
+        except ValueError:
+            text = data if isinstance(data, str) else data.decode("utf-8-sig", "replace")
+            lenient = json.loads(text, strict=False, parse_constant=_refuse_constant)
+            return _decode(dumps(lenient))
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def dumps(value: object) -> bytes:
+    """Encode JSON values, and attrs classes, dataclasses, pydantic models, dates and enums."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return clean(json.dumps(plain(value), ensure_ascii=False)).encode()
+
+
+def plain(value: object) -> Json:
+    """A deep copy of `value`, made of JSON's own types. Raises `TypeError` if there is none."""
+    return msgspec.to_builtins(value, enc_hook=_unknown, str_keys=True)
+
+
+def is_object(value: object) -> bool:
+    """Whether a JSON value is an object. Unlike `isinstance`, it leaves the value's type as `Json`."""
+    return isinstance(value, dict)
+
+
+def is_array(value: object) -> bool:
+    """Whether a JSON value is an array."""
+    return isinstance(value, list)
+
+
+def too_deep(value: Json) -> bool:
+    """Whether `value` is nested beyond `MAX_DEPTH`."""
+    level: list[Json] = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if is_object(parent) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return False
+    return True
+
+
+def _unknown(value: Any) -> Json:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if isinstance(value, Mapping):
+        return dict(cast("Mapping[Any, Any]", value))
+    if hasattr(value, "__fspath__"):
+        return str(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
+
+
+def _refuse_constant(name: str) -> Json:
+    raise ValueError(f"{name} is not JSON")
+
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder(enc_hook=_unknown).encode

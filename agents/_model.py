@@ -1,0 +1,90 @@
+"""The seam between an agent and its model: a request goes in, and a reply comes out."""
+
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import attrs
+
+from ._messages import NO_USAGE, Message, Usage
+from ._tools import Tool
+
+
+@attrs.frozen
+class Chunk:
+    """A piece of a streamed reply.
+
+    `kind` is `content`, `thinking`, `tool_call` (a fragment of a name or of arguments), or `reset`:
+    forget this reply's chunks, as the attempt failed or its answer was not accepted.
+    """
+
+    kind: str
+    text: str = ""
+
+
+OnChunk = Callable[[Chunk], Awaitable[None]]
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """Everything that a model is asked. `messages` starts with the system prompt, if there is one."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: str = "auto"
+    temperature: float | None = None
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    output_schema: Mapping[str, Any] | None = None
+    extra: Mapping[str, Any] = attrs.field(factory=dict[str, Any])
+
+
+@attrs.frozen(kw_only=True)
+class Allowance:
+    """What a vendor's headers said of one rate limit. `reset` is the seconds until it is full again."""
+
+    unit: str
+    """`requests`, `tokens`, `input_tokens` or `output_tokens`."""
+    limit: float | None = None
+    remaining: float | None = None
+    reset: float | None = None
+
+
+@attrs.frozen
+class Reply:
+    """A model's reply.
+
+    `stop_reason` is `stop`, `tool_calls`, `length` (cut off), `refusal`, `pause` (call again to go
+    on) or `malformed`, in which case `correction` is what the model is told next.
+    """
+
+    message: Message
+    usage: Usage = NO_USAGE
+    stop_reason: str = "stop"
+    allowances: Sequence[Allowance] = attrs.field(default=(), kw_only=True)
+    correction: str = attrs.field(default="", kw_only=True)
+
+
+class Provider(Protocol):
+    """A model. It may also have an `info` attribute that holds a `ModelInfo`."""
+
+    async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
+        """Make one attempt, streamed if `on_chunk` is given. Raises `ProviderError`."""
+        ...
+
+
+@attrs.frozen
+class ModelInfo:
+    """What a provider says about itself."""
+
+    name: str
+    gate_key: Hashable = attrs.field(default=None, kw_only=True, repr=False)
+    """Providers with equal keys share a rate limit. With none, the provider has a limit of its own."""
+    max_concurrency: int | None = attrs.field(default=None, kw_only=True)
+    temperature: float | None = attrs.field(default=0.7, kw_only=True)
+    """For agents that set none. `None` leaves it to the vendor."""
+    max_tokens: int | None = attrs.field(default=4096, kw_only=True)
+
+
+def info_of(provider: Provider) -> ModelInfo:
+    info = getattr(provider, "info", None)
+    return info if isinstance(info, ModelInfo) else ModelInfo(type(provider).__name__)

@@ -1,0 +1,218 @@
+"""Sockets to model servers: opened, kept alive, expired and counted.
+
+A connection is a plain non-blocking socket that Trio waits on. That costs one trip through the
+scheduler for each reply, where a stream costs three, and it makes closing synchronous, so
+cancellation cannot leak one.
+"""
+
+import collections
+import errno
+import functools
+import os
+import socket
+import ssl
+import sys
+from typing import NamedTuple
+
+import trio
+
+from .._errors import ProviderError
+
+CONNECT_TIMEOUT = 15.0
+IDLE_TIMEOUT = 30.0
+
+_NOT_READY = (BlockingIOError, ssl.SSLWantReadError)
+
+
+class Origin(NamedTuple):
+    host: str
+    port: int
+    tls: bool
+
+
+async def send(sock: socket.socket, data: bytes) -> None:
+    rest: bytes | memoryview = data
+    while rest:
+        try:
+            sent = sock.send(rest)
+        except (BlockingIOError, ssl.SSLWantWriteError):
+            await trio.lowlevel.wait_writable(sock)
+        except ssl.SSLWantReadError:
+            await trio.lowlevel.wait_readable(sock)
+        else:
+            rest = memoryview(rest)[sent:] if sent < len(rest) else b""
+
+
+async def receive(sock: socket.socket) -> bytes:
+    """Some bytes, or none once the peer has closed."""
+    while True:
+        await trio.lowlevel.wait_readable(sock)
+        try:
+            # More than a TLS record holds, so none of a record is left where the kernel cannot see it.
+            return sock.recv(65536)
+        except _NOT_READY:
+            continue
+        except ssl.SSLWantWriteError:
+            await trio.lowlevel.wait_writable(sock)
+
+
+class Connections:
+    """The connections of one `trio.run`, which closes them when it ends.
+
+    They stay below the process's limit on open files, with room left for tools and the journal.
+    A call that finds none free waits.
+    """
+
+    def __init__(self) -> None:
+        self._idle: dict[Origin, collections.deque[tuple[socket.socket, float]]] = {}
+        self._room = _file_allowance()
+        self._waiting = trio.lowlevel.ParkingLot()
+        self._sweeping = False
+
+    @staticmethod
+    def current() -> "Connections":
+        if (connections := _current.get()) is None:
+            _current.set(connections := Connections())
+        return connections
+
+    def reuse(self, origin: Origin) -> socket.socket | None:
+        """The idle connection that was used last, unless the server has since closed or written to it."""
+        idle = self._idle.get(origin)
+        while idle:
+            sock = idle.pop()[0]
+            try:
+                sock.recv(1)
+            except _NOT_READY:
+                return sock
+            except OSError:
+                pass
+            self.discard(sock)
+        return None
+
+    async def open(self, origin: Origin) -> socket.socket:
+        """A new connection. Raises `ProviderError`."""
+        while self._room <= 0:
+            if idle := next(filter(None, self._idle.values()), None):
+                self.discard(idle.popleft()[0])
+            else:
+                await self._waiting.park()
+        self._room -= 1
+        try:
+            with trio.fail_after(CONNECT_TIMEOUT):
+                return await _connect(origin)
+        except BaseException as error:
+            self._make_room()
+            if isinstance(error, (OSError, trio.TooSlowError)):
+                raise _connect_error(origin, error) from error
+            raise
+
+    def keep(self, origin: Origin, sock: socket.socket) -> None:
+        if (idle := self._idle.get(origin)) is None:
+            idle = self._idle[origin] = collections.deque()
+        idle.append((sock, trio.current_time()))
+        if self._waiting:
+            self._waiting.unpark()
+        if not self._sweeping:
+            self._sweeping = True
+            trio.lowlevel.spawn_system_task(self._sweep)
+
+    def discard(self, sock: socket.socket) -> None:
+        sock.close()
+        self._make_room()
+
+    def close_idle(self, *, since: float = float("inf")) -> None:
+        for origin, idle in list(self._idle.items()):
+            while idle and idle[0][1] <= since:
+                self.discard(idle.popleft()[0])
+            if not idle:
+                del self._idle[origin]
+
+    def _make_room(self) -> None:
+        self._room += 1
+        self._waiting.unpark()
+
+    async def _sweep(self) -> None:
+        try:
+            while self._idle:
+                await trio.sleep(IDLE_TIMEOUT / 6)
+                self.close_idle(since=trio.current_time() - IDLE_TIMEOUT)
+        finally:
+            self._sweeping = False
+            self.close_idle()
+
+
+_current = trio.lowlevel.RunVar[Connections | None]("creche.connections", None)
+
+
+async def _connect(origin: Origin) -> socket.socket:
+    sock = await _dial(origin.host, origin.port)
+    try:
+        if origin.tls:
+            sock = tls_context().wrap_socket(sock, server_hostname=origin.host, do_handshake_on_connect=False)
+            await _shake_hands(sock)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def _dial(host: str, port: int) -> socket.socket:
+    stream = await trio.open_tcp_stream(host, port)
+    sock = socket.socket(fileno=stream.socket.detach())
+    sock.setblocking(False)
+    return sock
+
+
+async def _shake_hands(sock: ssl.SSLSocket) -> None:
+    while True:
+        try:
+            return sock.do_handshake()
+        except ssl.SSLWantReadError:
+            await trio.lowlevel.wait_readable(sock)
+        except ssl.SSLWantWriteError:
+            await trio.lowlevel.wait_writable(sock)
+
+
+def tls_context() -> ssl.SSLContext:
+    """Verified TLS, trusting what httpx trusts: `SSL_CERT_FILE` or `SSL_CERT_DIR` where one is set."""
+    return _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@functools.lru_cache(maxsize=4)
+def _tls_context(file: str | None, _folder: str | None) -> ssl.SSLContext:
+    import httpx
+
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise ProviderError(f"cannot read the certificates in SSL_CERT_FILE ({file}): {error}") from error
+
+
+def _connect_error(origin: Origin, error: BaseException) -> ProviderError:
+    where = f"{origin.host}:{origin.port}"
+    if isinstance(error, OSError) and error.__cause__:  # Trio wraps the failure at each address.
+        error = getattr(error.__cause__, "exceptions", [error.__cause__])[0]
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return ProviderError(
+            f"the certificate of {where} is not trusted ({error.verify_message}); "
+            "if a private authority signed it, name that authority's file in SSL_CERT_FILE"
+        )
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return ProviderError(
+            "this process is out of file descriptors; raise `ulimit -n`, or lower max_sessions",
+            retryable=True,
+        )
+    why = str(error) or f"no answer in {CONNECT_TIMEOUT:g} s"
+    return ProviderError(
+        f"cannot connect to {where} ({why}); check the address, and that the server is running",
+        kind="unreachable",
+    )
+
+
+def _file_allowance() -> int:
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit < 0 else max(1, limit - min(max(limit // 4, 32), 1024))
