@@ -46,6 +46,15 @@ def provider_for(
 ) -> Provider:
     """The provider behind a model string. Unset options come from the vendor's environment variables."""
     prefix, model = check_spec(spec)
+    if prefix == "local":
+        if any(option is not None for option in (base_url, api_key, headers, transport)):
+            raise ConfigError(
+                "the local model runs its own server, and takes no base_url, api_key, headers or transport; "
+                "for a server of yours, write openai-chat:MODEL"
+            )
+        from ._local import local_provider  # It needs the `local` extra.
+
+        return local_provider(model.strip())
     vendor = VENDORS[prefix]
     base_url = (base_url or os.environ.get(vendor.base_url_variable) or vendor.base_url).strip()
     if api_key is None:
