@@ -1,0 +1,6 @@
+"""Ready-made tools."""
+
+from ._calculator import calculator
+from ._project import project_tools
+
+__all__ = ["calculator", "project_tools"]
