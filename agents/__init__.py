@@ -8,6 +8,7 @@ from ._signature import ToolContext
 from ._step import Step, call_model, execute_step, run_tools
 from ._tools import Tool, tool
 from .providers import provider_for
+from .providers._react import TextReAct
 
 __all__ = [
     "Agent",
@@ -23,6 +24,7 @@ __all__ = [
     "Reply",
     "Request",
     "Step",
+    "TextReAct",
     "Tool",
     "ToolCall",
     "ToolContext",
