@@ -25,10 +25,6 @@ from ._local_examples import with_examples
 from ._wire import Vendor, bearer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-SLOTS = 2
-"""How many calls the server works on at once."""
-CONTEXT = 8192
-"""The most tokens in one call, reply included."""
 
 _EXTRA = ("filelock", "gguf", "huggingface_hub", "numpy", "xllamacpp")
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -45,9 +41,7 @@ def local_provider(model: str) -> Provider:
     source = _source(model or DEFAULT_MODEL)
     server = _servers.setdefault(model_path(source), _Server(source))
     name = f"local:{model}" if model else "local"
-    return _Local(
-        server, ModelInfo(name, gate_key=server, max_concurrency=SLOTS, temperature=0, max_tokens=512)
-    )
+    return _Local(server, ModelInfo(name, gate_key=server, max_concurrency=1, temperature=0, max_tokens=512))
 
 
 def _source(model: str) -> str:
@@ -86,6 +80,7 @@ def _cache() -> Path:
 @attrs.frozen
 class _Running:
     process: subprocess.Popen[bytes]
+    url: str
     endpoint: Endpoint
     takes_tools: bool
     needs_examples: bool
@@ -154,7 +149,7 @@ class _Server:
         # Not `endpoint()`, which would send loopback traffic to a proxy that the environment names.
         route = LeanRoute(url, {"content-type": "application/json", **bearer(key)})
         endpoint = Endpoint(_VENDOR, self._source, url, route, [key])
-        return _Running(process, endpoint, takes_tools=facts["tools"], needs_examples=facts["taught"])
+        return _Running(process, url, endpoint, takes_tools=facts["tools"], needs_examples=facts["taught"])
 
 
 _servers: dict[Path, _Server] = {}

@@ -37,7 +37,6 @@ _ANY_TOOL = (
 )
 _CALCULATOR = (
     *_sum("What is 38 * 27?", "38 * 27", "1026"),
-    *_sum("What is 35% of 60?", "60 * 35 / 100", "21"),
     *_sum("Divide 918 by 34.", "918 / 34", "27"),
     *_sum("A shelf holds 260 books and 74 are lent out. How many are left?", "260 - 74", "186"),
     *_sum("What is (15 + 46) times 8?", "(15 + 46) * 8", "488"),

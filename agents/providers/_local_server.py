@@ -18,8 +18,9 @@ import huggingface_hub
 
 from .._errors import ConfigError, describe
 from . import _gguf
-from ._local import CONTEXT, SLOTS, log_path, model_path
+from ._local import log_path, model_path
 
+_CONTEXT = 8192
 _MAX_THREADS = 8
 
 
@@ -70,7 +71,8 @@ def _serve(path: Path, key: str) -> tuple[Any, dict[str, Any]]:
     params.model.path = str(path)
     params.hostnames, params.port, params.api_keys = ["127.0.0.1"], 0, [key]
     params.offline, params.ui, params.use_jinja = True, False, True
-    params.n_parallel, params.n_ctx = SLOTS, SLOTS * CONTEXT
+    # One call at a time: each then reuses the prompt that the last one left, which is most of the work.
+    params.n_parallel, params.n_ctx = 1, _CONTEXT
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = _threads()
     params.cache_ram_mib = 512
     params.verbosity = 1  # Errors only.
@@ -109,9 +111,8 @@ def main(model: str) -> None:
     except OSError as error:
         facts = {"error": f"{describe(error)}; set CRECHE_CACHE to a writable folder with room for the model"}
     except Exception as error:
-        facts = {
-            "error": f"cannot load it ({describe(error)}); see {log_path(model)}, and replace the file if it is damaged"
-        }
+        remedy = f"see {log_path(model)}, and replace the file if it is damaged"
+        facts = {"error": f"cannot load it ({describe(error)}); {remedy}"}
     print(json.dumps(facts), file=report)
     watcher.join()
 
