@@ -14,9 +14,10 @@ import pytest
 
 
 def program(name):
-    """The path of a program in $CRECHE_SERVERS/bin. Fails the test if it is not there."""
+    """The path of a program in $CRECHE_SERVERS/NAME/bin, or else $CRECHE_SERVERS/bin. Fails if in neither."""
     folder = Path(os.environ.get("CRECHE_SERVERS") or Path(__file__).parent.parent / ".servers")
-    path = folder.absolute() / "bin" / name
+    prefix = folder / name if (folder / name / "bin").is_dir() else folder
+    path = prefix.absolute() / "bin" / name
     if not os.access(path, os.X_OK):
         pytest.fail(
             f"{path} is missing: run `make test-servers`, which installs it, "
