@@ -61,7 +61,7 @@ def convert(folder: Path, target: Path) -> None:
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
         if (renamed := names.get_name(name, try_suffixes=(".weight",))) is None:
             raise ConfigError(f"the checkpoint has an unknown tensor, {name!r}; use a GGUF file of it")
-        if tensor.ndim == 2 and tensor.shape[-1] % _Q8_BLOCK == 0:
+        if tensor.ndim == 2 and len(tensor[0]) % _Q8_BLOCK == 0:
             writer.add_tensor(renamed, gguf.quantize(tensor, _Q8), raw_dtype=_Q8)
         else:
             writer.add_tensor(renamed, tensor)
