@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
+import attrs
+
 from .._checks import suggest
 from .._errors import ConfigError
 from .._model import Provider
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     import httpx
 
 _HEADERS = {"content-type": "application/json", "accept-encoding": "gzip, deflate", "user-agent": "creche"}
+_SECRET = re.compile("auth|key|token|secret|passw|cookie|sig", re.IGNORECASE)
 
 
 def check_spec(spec: str) -> tuple[str, str]:
@@ -59,7 +62,9 @@ def provider_for(
     base_url = (base_url or os.environ.get(vendor.base_url_variable) or vendor.base_url).strip()
     if api_key is None:
         api_key = next(filter(None, map(os.environ.get, vendor.key_variables)), "")
-    if not (api_key.strip() or headers or transport) and base_url.rstrip("/") == vendor.base_url:
+    if vendor.self_hosted:
+        base_url = _completed(base_url, vendor.base_url)
+    elif not (api_key.strip() or headers or transport) and base_url.rstrip("/") == vendor.base_url:
         raise ConfigError(f"{spec} needs an API key: set {vendor.key_variables[0]}, or pass api_key=")
     return endpoint(vendor, model, base_url, api_key.strip(), headers or {}, transport)
 
@@ -74,6 +79,9 @@ def endpoint(
 ) -> Endpoint:
     wire = vendor.wire(vendor, model)
     url, login = _url(base_url, wire.path, vendor.base_url_variable)
+    vendor = vendor.at(urlsplit(url).hostname or "", model)
+    if (slots := os.environ.get(vendor.concurrency_variable, "").strip()).isdecimal():
+        vendor = attrs.evolve(vendor, max_concurrency=max(vendor.max_concurrency or 1, int(slots)))
     fields = {
         **_HEADERS,
         **{name: os.environ[key] for name, key in vendor.header_variables.items() if os.environ.get(key)},
@@ -86,11 +94,23 @@ def endpoint(
             raise ConfigError(
                 f"the header {name!r} holds a line break or a character outside ASCII; check the key"
             )
-    named = [*fields.items(), *parse_qsl(urlsplit(url).query)]
-    secrets = [value.split(" ")[-1] for name, value in named if re.search("auth|key|token|secret", name)]
+    query = urlsplit(url).query
+    named = [*fields.items(), *parse_qsl(query), *(pair.partition("=")[::2] for pair in query.split("&"))]
+    secrets = [value.split(" ")[-1] for name, value in named if _SECRET.search(name)]
     return Endpoint(
         vendor, model, url, _route(url, fields, transport), [api_key, login.partition(":")[2], *secrets]
     )
+
+
+def _completed(address: str, usual: str) -> str:
+    """An address such as `host`, `:port` or `[::1]/path`, filled in from the `usual` URL."""
+    if "://" in address:
+        return address
+    (place, slash, path), default = address.partition("/"), urlsplit(usual)
+    if place.count(":") > 1 and "[" not in place:
+        place = f"[{place}]"
+    host, port = place.rsplit(":", 1) if ":" in place.rpartition("]")[2] else (place, "")
+    return f"{default.scheme}://{host or default.hostname}:{port or default.port}{slash}{path}"
 
 
 def _url(base_url: str, path: str, variable: str) -> tuple[str, str]:
@@ -99,9 +119,8 @@ def _url(base_url: str, path: str, variable: str) -> tuple[str, str]:
         parts = urlsplit(base_url)
         login, _, host = parts.netloc.rpartition("@")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in host:
-            target = quote(
-                f"{parts.path.rstrip('/')}{path}?{parts.query}".removesuffix("?"), safe="/%?&=:@+,;"
-            )
+            prefix = parts.path.rstrip("/").removesuffix("/v1" if path.startswith("/v1/") else "")
+            target = quote(f"{prefix}{path}?{parts.query}".removesuffix("?"), safe="/%?&=:@+,;")
             return f"{parts.scheme}://{host.encode('idna').decode()}{target}", unquote(login)
     except ValueError:
         pass

@@ -2,11 +2,13 @@
 
 Quirks that a `Vendor` can name:
 
-- `echo_reasoning`: every assistant message carries its `reasoning_content` (DeepSeek).
+- `takes_reasoning`: a reply's `reasoning_content` goes back with it. Groq and Mistral refuse that.
+- `needs_reasoning`: every assistant message carries that field, if only empty (DeepSeek).
 - `thought_signatures`: a call from another vendor needs a placeholder signature (Gemini).
 - `no_user_after_tool`: an assistant turn must stand between a result and a user message (Mistral).
 - `usage_unasked`: `stream_options` is not sent (Mistral).
-- `no_json_schema`: `response_format` takes no schema, so only the prompt describes the answer.
+- `no_stop`: stop sequences are refused (OpenAI's reasoning models).
+- `no_reasoning_with_tools`: tools are refused unless reasoning is turned off (some of those).
 - `no_forcing`: a tool cannot be forced while the model thinks, so thinking is turned off (DeepSeek).
 """
 
@@ -20,12 +22,25 @@ from .._json import Json, Object, dumps, is_array
 from .._messages import NO_USAGE, Message, ToolCall, Usage, VendorState, encode_each
 from .._model import Reply, Request
 from .._tools import Tool
+from ._draft import Draft
 from ._failures import body_error
 from ._framing import ServerSentEvents
-from ._wire import Draft, Vendor, bearer, count
+from ._wire import DONE, Vendor, bearer, count, is_strict
 
-_STOP_REASONS = {"length": "length", "model_length": "length", "content_filter": "refusal"}
-_FAILED = ("error", "insufficient_system_resource", "aborted")
+_STOP_REASONS = {
+    "length": "length",
+    "model_length": "length",
+    "max_tokens": "length",
+    "content_filter": "refusal",
+}
+_FAILED = (
+    "error",
+    "insufficient_system_resource",
+    "aborted",
+    "abort",
+    "network_error",
+    "function_call_filter",
+)
 _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 _FILLER = Message("assistant", "OK.")
 
@@ -54,21 +69,16 @@ class Chat:
                 body["tool_choice"] = {"any": "required", "none": "none"}.get(request.tool_choice, named)
                 if "no_forcing" in quirks and request.tool_choice != "none":
                     body["thinking"] = {"type": "disabled"}
-        # Beside tools, many servers would hold every reply to the schema, and so allow no calls.
-        elif (
-            (schema := request.output_schema)
-            and schema.get("type") == "object"
-            and "no_json_schema" not in quirks
-        ):
-            body["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"name": "answer", "schema": schema},
-            }
+            if "no_reasoning_with_tools" in quirks:
+                body["reasoning_effort"] = "none"
+        if schema := self.vendor.schema_for(request):
+            form = {"name": "answer", "schema": schema, "strict": is_strict(schema)}
+            body["response_format"] = {"type": "json_schema", "json_schema": form}
         if request.temperature is not None:
             body["temperature"] = request.temperature
         if request.max_tokens:
             body[self.vendor.max_tokens_field] = request.max_tokens
-        if request.stop:
+        if request.stop and "no_stop" not in quirks:
             body["stop"] = list(request.stop)
         if stream:
             body["stream"] = True
@@ -76,7 +86,7 @@ class Chat:
                 body["stream_options"] = {"include_usage": True}
         return body
 
-    def reader(self, draft: Draft) -> "_Reader":
+    def reader(self, request: Request, draft: Draft) -> "_Reader":
         return _Reader(self.vendor, draft)
 
     def _message(self, message: Message) -> Raw | None:
@@ -90,11 +100,9 @@ class Chat:
         return Raw(dumps(wire))
 
     def _add_calls_and_state(self, wire: Object, message: Message) -> None:
-        state: Object = (
-            message.state.data if message.state and message.state.vendor == self.vendor.name else {}
-        )
+        state: Object = self.vendor.state_of(message) or {}
         wire |= state.get("message", ())
-        if "echo_reasoning" in self.vendor.quirks:
+        if "needs_reasoning" in self.vendor.quirks:
             wire.setdefault("reasoning_content", "")
         if not message.tool_calls:
             return
@@ -122,6 +130,8 @@ def function_tool(tool: Tool) -> Raw:
 def _with_fillers(messages: Sequence[Message]) -> list[Message]:
     spaced: list[Message] = []
     for message in messages:
+        if message.role == "assistant" and not (message.content or message.tool_calls):
+            continue
         if message.role in ("user", "system") and spaced and spaced[-1].role == "tool":
             spaced.append(_FILLER)
         spaced.append(message)
@@ -142,7 +152,8 @@ class _Reader:
         self._vendor, self._draft = vendor, draft
         self._calls: list[_Call] = []
         self._by_index: dict[Json, _Call] = {}
-        self._details: list[Object] = []
+        self._details: list[tuple[Object, dict[str, list[str]]]] = []  # With the pieces of their text.
+        self._detail_at: dict[tuple[Json, Json], int] = {}
         self._echo: Object = {}
         self._usage: Json = None
         self._stop, self._chosen, self._reasoned = "stop", False, False
@@ -151,6 +162,8 @@ class _Reader:
         self._take(body[0] if is_array(body) else body, "message")
 
     def event(self, event: Json) -> None:
+        if event is DONE:
+            self.complete = True
         self._take(event, "delta")
 
     def reply(self) -> Reply:
@@ -168,7 +181,7 @@ class _Reader:
     def _take(self, event: Json, part: str) -> None:
         if event.get("error") or event.get("object") == "error":
             raise body_error(event)
-        if usage := event.get("usage") or ("x_groq" in event and event["x_groq"].get("usage")):
+        if usage := event.get("usage") or (event.get("x_groq") and event["x_groq"].get("usage")):
             self._usage = usage
         if not event.get("choices"):
             return
@@ -178,9 +191,10 @@ class _Reader:
         if delta := choice.get(part):
             self._delta(delta, whole=part == "message")
         if finish := choice.get("finish_reason"):
-            if finish in _FAILED:
+            reason = finish.partition(":")[0]  # Gemini adds a detail.
+            if reason in _FAILED:
                 raise ProviderError(f"the reply ended with {finish!r}", retryable=True)
-            self._stop, self.complete = _STOP_REASONS.get(finish, self._stop), True
+            self._stop, self.complete = _STOP_REASONS.get(reason, self._stop), True
 
     def _delta(self, delta: Json, *, whole: bool) -> None:
         details: Json = delta.get("reasoning_details") or ()
@@ -217,13 +231,16 @@ class _Reader:
         if not shown:
             self._draft.thinking(detail.get("text") or detail.get("summary") or "")
         key = (detail.get("type"), detail.get("index"))
-        known = next((d for d in self._details[:-9:-1] if (d.get("type"), d.get("index")) == key), None)
-        if whole or known is None or "data" in detail:
-            return self._details.append(dict(detail))
+        if whole or "data" in detail or key not in self._detail_at:
+            self._draft.new_part()
+            self._detail_at[key] = len(self._details)
+            self._details.append(({}, {}))
+        fields, pieces = self._details[self._detail_at[key]]
         for name, value in detail.items():
-            if value:
-                known[name] = (known.get(name) or "") + value if name in ("text", "summary") else value
-        return None
+            if name in ("text", "summary") and value:
+                pieces.setdefault(name, []).append(value)
+            elif value or name not in fields:
+                fields[name] = value
 
     def _fragment(self, fragment: Json, *, whole: bool) -> None:
         function: Json = fragment.get("function") or {}
@@ -235,11 +252,8 @@ class _Reader:
         call = self._by_index.get(index) if index is not None else self._calls[-1] if self._calls else None
         if call is None and self._calls and not (id or name):
             call = self._calls[-1]
-        # Gemini sends no index, and some gateways give every call the index 0.
-        opens = call is None or (
-            id != call.id and call.id and name if id else index is None and name and call.name
-        )
-        if whole or call is None or opens:
+        if whole or call is None or _opens(call, id, index, name, function.get("arguments")):
+            self._draft.new_part()
             self._calls.append(call := _Call())
         self._by_index[index] = call
         if name and not call.name:
@@ -251,14 +265,29 @@ class _Reader:
             self._draft.tool_call(call.arguments[-1])
 
     def _state(self, thinking: str) -> VendorState | None:
-        if self._reasoned and ("echo_reasoning" in self._vendor.quirks or self._vendor.name == "openai-chat"):
+        if self._reasoned and "takes_reasoning" in self._vendor.quirks:
             self._echo["reasoning_content"] = thinking
         if self._details:
-            self._echo["reasoning_details"] = self._details
+            self._echo["reasoning_details"] = [
+                fields | {name: "".join(texts) for name, texts in pieces.items()}
+                for fields, pieces in self._details
+            ]
         extras = [call.extra for call in self._calls]
         if not (self._echo or any(extras)):
             return None
-        return VendorState(self._vendor.name, {"message": self._echo, "calls": extras})
+        return VendorState(self._vendor.owner, {"message": self._echo, "calls": extras})
+
+
+def _opens(call: _Call, id: str, index: Json, name: str, arguments: Json) -> bool:
+    """Whether a fragment starts another call than `call`, which is the latest at its index.
+
+    Gemini sends no index. Some gateways give every call the index 0, some repeat the id and the name
+    on every fragment, and some mint an id for each.
+    """
+    if id and call.id and id != call.id:
+        return bool(name or not arguments)
+    ended = call.arguments and call.arguments[-1].rstrip().endswith("}")
+    return index is None and bool(name and call.name and (ended or not id))
 
 
 def _usage(usage: Json) -> Usage:

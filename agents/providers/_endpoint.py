@@ -1,21 +1,31 @@
 """A model behind HTTP: the one place where a wire protocol meets the network."""
 
+import contextlib
 import hashlib
+import math
 from collections.abc import Sequence
 
 import attrs
 import trio
 
-from .._errors import ProviderError, describe
-from .._json import dumps, loads
+from .._errors import ConfigError, ProviderError, describe
+from .._json import dumps, loads, too_deep
 from .._model import ModelInfo, OnChunk, Reply, Request
+from ._draft import Draft
 from ._failures import http_error
+from ._framing import check_size
 from ._http import Response, Route
 from ._rate_headers import allowances
-from ._wire import MISSHAPEN, Draft, Reader, Vendor, merged
+from ._wire import DONE, MISSHAPEN, Reader, Vendor, merged
 
-# After a stream's last event, how long to wait for the body's end, which lets the connection be reused.
-_LINGER = 1.0
+MAX_EVENTS = 1_000_000
+"""The most events that one stream may hold."""
+_MAX_ERROR_BYTES = 2**18
+
+# Once a reply is whole, how long to wait for its usage and for the body's end, which frees the connection.
+_LINGER = 5.0
+
+_PADDING = b" \t\r\n\xef\xbb\xbf"  # Blanks, and a byte order mark.
 
 
 class Endpoint:
@@ -23,10 +33,14 @@ class Endpoint:
 
     def __init__(self, vendor: Vendor, model: str, url: str, route: Route, secrets: Sequence[str]) -> None:
         self._wire, self._route = vendor.wire(vendor, model), route
-        self._secrets = [secret for secret in secrets if len(secret) >= 8]
+        self._secrets = sorted({secret for secret in secrets if len(secret) >= 8}, key=len, reverse=True)
+        self._remedies = {
+            "auth": f" Check the API key ({' or '.join([*vendor.key_variables, 'api_key='])}).",
+            "quota": " The account's credit or quota is spent.",
+        }
         self.info = ModelInfo(
             f"{vendor.name}:{model}",
-            gate_key=(url, model, hashlib.sha256(dumps(secrets)).digest()),
+            gate_key=(url.partition("?")[0], model, hashlib.sha256(dumps([url, *secrets])).digest()),
             max_concurrency=vendor.max_concurrency,
             temperature=vendor.temperature,
             max_tokens=vendor.max_tokens,
@@ -36,40 +50,41 @@ class Endpoint:
         return f"provider_for({self.info.name!r})"
 
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
-        body = merged(self._wire.body(request, stream=on_chunk is not None), request.extra)
         try:
-            response = await self._route.post(dumps(body))
+            body = dumps(merged(self._wire.body(request, stream=on_chunk is not None), request.extra))
+        except TypeError as error:
+            raise ConfigError(f"cannot write the request ({error}); check the agent's extra") from None
+        try:
+            response = await self._route.post(body)
             try:
-                reply = await self._read(response, on_chunk)
+                reply = await self._read(request, response, on_chunk)
             finally:
                 await response.aclose()
         except ProviderError as error:
-            error.args = (f"{self.info.name}: {self._redact(str(error))}",)
+            error.args = (
+                f"{self.info.name}: {self._redact(str(error))}{self._remedies.get(error.kind, '')}",
+            )
             raise
         limits = allowances(response.headers)
         return attrs.evolve(reply, allowances=limits) if limits else reply
 
-    async def _read(self, response: Response, on_chunk: OnChunk | None) -> Reply:
+    async def _read(self, request: Request, response: Response, on_chunk: OnChunk | None) -> Reply:
         if not 200 <= response.status < 300:
-            raise http_error(response.status, response.headers, await _rest(response, b""))
-        draft, start = Draft(streaming=on_chunk is not None), await response.read()
-        reader = self._wire.reader(draft)
-        while start.isspace() and (more := await response.read()):
-            start = more
+            raise http_error(response.status, response.headers, await _error_body(response))
+        draft, start = Draft(streaming=on_chunk is not None), b""
+        reader = self._wire.reader(request, draft)
+        while not start and (data := await response.read()):
+            start = data.lstrip(_PADDING)
         # Servers mislabel bodies, and some ignore `stream`, so the first byte says what this is.
-        is_json = start.lstrip()[:1] in (b"{", b"[")
-        if self._wire.framing.is_json or not is_json:
+        if start[:1] not in (b"{", b"[") or (on_chunk and self._wire.framing.is_json):
             await self._stream(response, start, reader, draft, on_chunk)
         else:
             body = await _rest(response, start)
-            try:
-                reader.whole(loads(body))
-            except MISSHAPEN as error:
-                raise _unreadable(error) from None
-        try:
-            reply = reader.reply()
-        except MISSHAPEN as error:
-            raise _unreadable(error) from None
+            if self._wire.framing.is_json and b"\n{" in body:
+                await self._stream(response, body, reader, draft, on_chunk)
+            else:
+                _take_whole(reader, body)
+        reply = _reply_of(reader)
         if on_chunk:
             await _deliver(draft, on_chunk)
         return reply
@@ -77,14 +92,14 @@ class Endpoint:
     async def _stream(
         self, response: Response, data: bytes, reader: Reader, draft: Draft, on_chunk: OnChunk | None
     ) -> None:
-        framing, done = self._wire.framing(), False
+        framing, count, deadline = self._wire.framing(), 0, math.inf
         while True:
+            events = framing.feed(data)
+            if (count := count + len(events)) > MAX_EVENTS:
+                raise ProviderError(f"the stream is longer than the limit of {MAX_EVENTS:,} events")
             try:
-                for event in framing.feed(data):
-                    if event.strip() == b"[DONE]":
-                        done = reader.complete = True
-                    else:
-                        reader.event(loads(event))
+                for event in events:
+                    reader.event(DONE if event == b"[DONE]" else loads(event))
             except MISSHAPEN as error:
                 if data:  # Otherwise the body ended inside an event, which is judged below.
                     raise _unreadable(error) from None
@@ -93,32 +108,58 @@ class Endpoint:
             if not data:
                 break
             if reader.complete:
-                data = await _tail(response, _LINGER if done or framing.is_json else 5 * _LINGER)
+                deadline = min(deadline, trio.current_time() + _LINGER)
+                data = await _tail(response, deadline)
             else:
                 data = await response.read()
         if not reader.complete:
-            raise ProviderError("the reply ended before it was complete", retryable=True)
+            hint = "" if count else "; it held no event, so check base_url"
+            raise ProviderError(f"the reply ended before it was complete{hint}", retryable=True)
 
     def _redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[redacted]")
-        return text if len(text) <= 1200 else f"{text[:1000]} ... {text[-100:]}"
+        return text if len(text) <= 1200 else f"{text[:1200]} ..."
+
+
+def _take_whole(reader: Reader, body: bytes) -> None:
+    try:
+        reader.whole(loads(body))
+    except MISSHAPEN as error:
+        raise _unreadable(error) from None
+
+
+def _reply_of(reader: Reader) -> Reply:
+    try:
+        reply = reader.reply()
+        if reply.message.state and too_deep([reply.message.state.data]):
+            raise ValueError("the JSON is nested too deeply")
+    except MISSHAPEN as error:
+        raise _unreadable(error) from None
+    return reply
 
 
 async def _rest(response: Response, start: bytes) -> bytes:
-    parts = [start]
+    parts, size = [start], len(start)
     while data := await response.read():
         parts.append(data)
+        check_size(size := size + len(data))
     return b"".join(parts)
 
 
-async def _tail(response: Response, seconds: float) -> bytes:
+async def _error_body(response: Response) -> bytes:
+    """As much of a refusal as can be had, since its status is worth more than a fault in its body."""
+    body = bytearray()
+    with contextlib.suppress(ProviderError):
+        while len(body) < _MAX_ERROR_BYTES and (data := await response.read()):
+            body += data
+    return bytes(body[:_MAX_ERROR_BYTES])
+
+
+async def _tail(response: Response, deadline: float) -> bytes:
     """More of a stream whose reply is already whole, and is not worth losing to a bad ending."""
-    try:
-        with trio.move_on_after(seconds):
-            return await response.read()
-    except ProviderError:
-        pass
+    with contextlib.suppress(ProviderError), trio.move_on_at(deadline):
+        return await response.read()
     return b""
 
 

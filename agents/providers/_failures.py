@@ -3,7 +3,7 @@
 import re
 
 from .._errors import ProviderError
-from .._json import Json, dumps, is_array, is_object, loads
+from .._json import Json, dumps, is_array, is_object, loads, too_deep
 from ._http import Headers
 from ._rate_headers import retry_after
 
@@ -15,27 +15,27 @@ _OVERFLOW = re.compile(
     "context_length_exceeded|exceed_context_size_error|prompt is too long|exceed context limit"
     "|exceeds the context window|maximum context length|reduce the length of the messages"
     "|exceeds the maximum number of tokens allowed|exceeds the available context size"
-    "|exceeded max context length|longer than the context length|request[ _]too[ _]large"
+    "|exceeded max context length|(longer than|exceeds) the context length|request[ _]too[ _]large"
 )
 _AUTH = re.compile("invalid_api_key|authentication_error|incorrect api key|api key not valid|valid api key")
-_STALE_STATE = re.compile("bound to a different conversation|invalid_encrypted_content|invalid `signature`")
+_STALE_STATE = re.compile(
+    "bound to a different conversation|invalid_encrypted_content|invalid `signature`|thought.signature"
+    "|provided without its required|items are not persisted when|blocks in the latest assistant message"
+)
 # The model wrote a call that the server could not read. Another sample may do better.
 _SLIP = re.compile("tool_use_failed|output_parse_failed|error parsing tool call")
 _THROTTLED = re.compile("rate_limit|slow_down|ramp_limit_exceeded|too_many_requests|resource_exhausted")
-_FINAL = re.compile("invalid_|permission_error|not_found|content_filter|content_policy|unsupported_")
-
-_REMEDIES = {
-    "auth": " Check the API key.",
-    "quota": " The account's credit or quota is spent.",
-}
+_TRANSIENT = re.compile("server_error|overloaded|api_error|timeout")
+_FINAL = re.compile("invalid[_-]|permission_error|not_found|content_filter|_policy|unsupported_")
 
 
 def http_error(status: int, headers: Headers, body: bytes) -> ProviderError:
     """The error for a reply whose status is not 2xx."""
     try:
-        payload = loads(body)
+        if too_deep([payload := loads(body)]):
+            raise ValueError
     except ValueError:
-        payload = " ".join(re.sub(r"<[^<>]*>", " ", body[:4000].decode(errors="replace")).split())
+        payload = " ".join(re.sub(r"<[^<>]*>", " ", body.decode(errors="replace")).split())
     if 300 <= status < 400:
         payload = f"redirected to {headers.get(b'location', b'?').decode('latin-1')}; use that base_url"
     return _classify(payload, status, headers)
@@ -56,7 +56,7 @@ def _classify(payload: Json, status: int | None, headers: Headers) -> ProviderEr
     message = _message(error)
     labels = ""
     if is_object(error):
-        labels = " ".join(str(error.get(key) or "") for key in ("code", "type", "details")).lower()
+        labels = " ".join(str(error.get(key) or "") for key in ("code", "type", "status", "details")).lower()
     kind = _kind(f"{labels} {message.lower()}", labels, status, wait)
     verdict = headers.get(b"x-should-retry")
     if verdict == b"true" and kind == "refused":
@@ -64,9 +64,7 @@ def _classify(payload: Json, status: int | None, headers: Headers) -> ProviderEr
     elif verdict == b"false" and kind in ("transient", "throttled"):
         kind = "refused"
     prefix = f"HTTP {status}: " if status else ""
-    return ProviderError(
-        prefix + message + _REMEDIES.get(kind, ""), kind=kind, status=status, retry_after=wait
-    )
+    return ProviderError(prefix + message, kind=kind, status=status, retry_after=wait)
 
 
 def _kind(text: str, labels: str, status: int | None, wait: float | None) -> str:
@@ -84,7 +82,9 @@ def _kind(text: str, labels: str, status: int | None, wait: float | None) -> str
         return "transient"
     if status is not None:
         return ProviderError("", status=status).kind
-    return "throttled" if _THROTTLED.search(labels) else "refused" if _FINAL.search(labels) else "transient"
+    if _THROTTLED.search(labels):
+        return "throttled"
+    return "refused" if _FINAL.search(labels) and not _TRANSIENT.search(labels) else "transient"
 
 
 def _inner(payload: Json) -> Json:
@@ -99,4 +99,4 @@ def _message(error: Json) -> str:
         message = error.get("message") or error.get("error") or error.get("detail") or error
         if is_object(error.get("metadata")) and (cause := error["metadata"].get("raw")):
             message = f"{message}: {cause}"
-    return (message if isinstance(message, str) else dumps(message).decode())[:4000] or "no reason given"
+    return (message if isinstance(message, str) else dumps(message).decode()) or "no reason given"

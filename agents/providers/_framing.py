@@ -1,5 +1,17 @@
 """Cutting a streamed body into events, wherever its parts happen to end."""
 
+from .._errors import ProviderError
+
+MAX_JSON_BYTES = 16 * 2**20
+"""The most that one event, or a reply that is not streamed, may hold."""
+
+
+def check_size(size: int) -> None:
+    if size > MAX_JSON_BYTES:
+        raise ProviderError(
+            f"the reply holds a JSON document larger than the limit of {MAX_JSON_BYTES // 2**20} MiB"
+        )
+
 
 class Lines:
     """Lines that end in LF, CRLF or CR. As NDJSON, each line that is not blank is an event."""
@@ -8,12 +20,12 @@ class Lines:
     """Whether a body in this framing starts as a JSON document does."""
 
     def __init__(self) -> None:
-        self._partial: list[bytes] = []
+        self._partial = bytearray()
         self._after_cr = False
 
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes. Empty `data` marks the end of the body."""
-        return [line for line in self._lines(data) if line.strip()]
+        return [event for line in self._lines(data) if (event := line.strip())]
 
     def _lines(self, data: bytes) -> list[bytes]:
         if not data:
@@ -26,10 +38,11 @@ class Lines:
         lines = data.split(b"\n")
         rest = lines.pop()
         if lines and self._partial:
-            lines[0] = b"".join([*self._partial, lines[0]])
+            check_size(len(self._partial) + len(lines[0]))
+            lines[0] = bytes(self._partial) + lines[0]
             self._partial.clear()
-        if rest:
-            self._partial.append(rest)
+        self._partial += rest
+        check_size(len(self._partial))
         return lines
 
 
@@ -40,15 +53,16 @@ class ServerSentEvents(Lines):
 
     def __init__(self) -> None:
         super().__init__()
-        self._data: list[bytes] = []
+        self._data = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
         events: list[bytes] = []
         for line in self._lines(data):
-            if line.startswith((b"data:", b"\xef\xbb\xbfdata:")):
-                self._data.append(line.partition(b":")[2].removeprefix(b" "))
+            if line.startswith(b"data:"):
+                self._data += line[5:] + b"\n"
+                check_size(len(self._data))
             elif not line and self._data:
-                if (event := b"\n".join(self._data)).strip():
+                if event := bytes(self._data).strip():
                     events.append(event)
                 self._data.clear()
         return events

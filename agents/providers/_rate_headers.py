@@ -30,10 +30,9 @@ _REMAINING = frozenset(names[2] for names in _NAMES)
 
 def retry_after(headers: Headers) -> float | None:
     """The seconds that the server asks for. Zero and less mean nothing."""
-    if (milliseconds := _number(headers.get(b"retry-after-ms"))) and milliseconds > 0:
+    if milliseconds := _number(headers.get(b"retry-after-ms")):
         return milliseconds / 1000
-    seconds = _seconds(headers.get(b"retry-after"))
-    return seconds if seconds and seconds > 0 else None
+    return _seconds(headers.get(b"retry-after")) or None
 
 
 def allowances(headers: Headers) -> tuple[Allowance, ...]:
@@ -47,7 +46,7 @@ def allowances(headers: Headers) -> tuple[Allowance, ...]:
             reset=_seconds(headers.get(reset)),
         )
         for unit, limit, remaining, reset in _NAMES
-        if remaining in headers
+        if _number(headers.get(remaining)) is not None
     )
 
 
@@ -56,7 +55,7 @@ def _number(value: bytes | None) -> float | None:
         number = float(value or b"")
     except ValueError:
         return None
-    return number if math.isfinite(number) else None
+    return number if 0 <= number < math.inf else None  # Azure says -1 for unknown.
 
 
 def _seconds(value: bytes | None) -> float | None:

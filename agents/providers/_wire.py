@@ -2,71 +2,32 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 import attrs
 
 from .._json import Json, Object, dumps, is_object
-from .._model import Chunk, Reply, Request
+from .._messages import Message
+from .._model import Reply, Request
+from ._draft import Draft
 from ._framing import Lines
 
-_OPEN, _CLOSE = "<think>", "</think>"
+DONE: Object = {}
+"""The event that a reader is given for `[DONE]`, which is not JSON."""
 
-
-class Draft:
-    """A reply's text as it arrives. It moves a leading `<think>` block from content to thinking."""
-
-    def __init__(self, *, streaming: bool) -> None:
-        self.chunks: list[Chunk] = []
-        """What listeners have not had yet."""
-        self._streaming = streaming
-        self._parts: dict[str, list[str]] = {"content": [], "thinking": []}
-        self._place = "start"
-        self._held: str = ""
-
-    def content(self, text: str) -> None:
-        if self._place == "body":
-            return self._add("content", text)
-        text, self._held = self._held + text, ""
-        if self._place == "start":
-            if text.lstrip().startswith(_OPEN):
-                self._place, text = "think", text.lstrip().removeprefix(_OPEN)
-            elif len(text) < 100 and _OPEN.startswith(text.lstrip()):
-                self._held = text
-                return None
-            else:
-                self._place = "body"
-        if self._place == "think":
-            thought, closed, text = text.partition(_CLOSE)
-            if closed:
-                self._place = "gap"
-            elif (cut := thought.rfind("<")) >= 0 and _CLOSE.startswith(thought[cut:]):
-                thought, self._held = thought[:cut], thought[cut:]
-            self._add("thinking", thought)
-        if self._place == "gap" and (text := text.lstrip()):
-            self._place = "body"
-        return self._add("content", text)
-
-    def thinking(self, text: str) -> None:
-        self._add("thinking", text)
-
-    def tool_call(self, fragment: str) -> None:
-        """Show a piece of a call. An empty piece reaches no listener, but shows that the stream is alive."""
-        if self._streaming:
-            self.chunks.append(Chunk("tool_call", fragment))
-
-    def finish(self) -> tuple[str, str]:
-        """The content and the thinking."""
-        self._add("thinking" if self._place == "think" else "content", self._held)
-        self._held = ""
-        return "".join(self._parts["content"]), "".join(self._parts["thinking"])
-
-    def _add(self, kind: str, text: str) -> None:
-        if text:
-            self._parts[kind].append(text)
-            if self._streaming:
-                self.chunks.append(Chunk(kind, text))
+_STRICT_WORDS = {
+    "type",
+    "description",
+    "title",
+    "enum",
+    "anyOf",
+    "items",
+    "properties",
+    "required",
+    "additionalProperties",
+}
 
 
 class Reader(Protocol):
@@ -102,7 +63,17 @@ class Wire(Protocol):
     def framing(self) -> type[Lines]: ...
     def headers(self, api_key: str | None) -> Mapping[str, str]: ...
     def body(self, request: Request, *, stream: bool) -> Object: ...
-    def reader(self, draft: Draft) -> Reader: ...
+    def reader(self, request: Request, draft: Draft) -> Reader: ...
+
+
+@attrs.frozen(kw_only=True)
+class Case:
+    """How a preset differs on some hosts, or for models whose names start with a pattern."""
+
+    hosts: str = ".*"
+    models: str = ""
+    changes: Mapping[str, Any] = attrs.field(factory=Object)
+    quirks: Set[str] = frozenset()
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -110,20 +81,54 @@ class Vendor:
     """A preset: where a vendor is, which protocol it speaks, and how it deviates."""
 
     name: str
-    """The prefix of its model strings, and the owner of its `VendorState`."""
+    """The prefix of its model strings."""
+    owner: str = attrs.field(default=attrs.Factory(lambda self: self.name, takes_self=True))  # pyright: ignore
+    """Whose `VendorState` it takes. One prefix can reach several vendors, so this names any other host."""
     wire: Callable[["Vendor", str], Wire]
     base_url: str
     base_url_variable: str
     key_variables: tuple[str, ...]
     header_variables: Mapping[str, str] = attrs.field(factory=dict[str, str])
+    self_hosted: bool = False
+    """Whether it needs no key, and its address may leave out the scheme, the host or the port."""
     temperature: float | None = 0.7
     max_tokens: int = 4096
     max_concurrency: int | None = None
+    concurrency_variable: str = ""
+    """A variable that can raise `max_concurrency`."""
     max_tokens_field: str = "max_tokens"
-    call_ids: re.Pattern[str] = re.compile(r"[A-Za-z0-9_-]{1,40}")
+    call_ids: re.Pattern[str] = re.compile(r"[A-Za-z0-9_.:-]{1,40}")
     """The ids that it takes. Others, from another vendor's history, are rewritten."""
     quirks: frozenset[str] = frozenset()
-    """Deviations that its wire knows by name."""
+    """Deviations that its wire knows by name, and these two:
+
+    - `no_json_schema`: the server takes no schema for the answer, so only the prompt describes it.
+    - `schema_with_tools`: the server can hold an answer to a schema and still allow calls.
+    """
+    cases: tuple[Case, ...] = ()
+    """Later ones win."""
+
+    def at(self, host: str, model: str) -> "Vendor":
+        """This preset as it holds for one model on one host."""
+        changes: dict[str, Any] = {"quirks": self.quirks}
+        if host != urlsplit(self.base_url).hostname:
+            changes["owner"] = f"{self.name}@{host}"
+        for case in self.cases:
+            if re.fullmatch(case.hosts, host) and re.match(case.models, model):
+                changes |= {**case.changes, "quirks": changes["quirks"] | case.quirks}
+        return attrs.evolve(self, **changes)
+
+    def state_of(self, message: Message) -> Json:
+        """A message's state, if this vendor issued it."""
+        return message.state.data if message.state and message.state.vendor == self.owner else None
+
+    def schema_for(self, request: Request) -> Mapping[str, Any] | None:
+        """The schema for the server to enforce. Beside tools, most servers would then allow no calls."""
+        schema = request.output_schema
+        if not schema or schema.get("type") != "object" or "no_json_schema" in self.quirks:
+            return None
+        may_call = request.tools and request.tool_choice != "none"
+        return None if may_call and "schema_with_tools" not in self.quirks else schema
 
     def call_id(self, id: str | None) -> str:
         """An id that this vendor takes, the same for a call and for its result."""
@@ -133,6 +138,32 @@ class Vendor:
 
 def bearer(api_key: str | None) -> Mapping[str, str]:
     return {"authorization": f"Bearer {api_key}"} if api_key else {}
+
+
+def forcing_reminder(request: Request) -> str:
+    """What to tell a model whose server cannot force the tool that `request` forces."""
+    if not request.tools or request.tool_choice in ("auto", "none"):
+        return ""
+    which = "one of the tools" if request.tool_choice == "any" else f"the tool {request.tool_choice}"
+    return f"Call {which} now, before you answer."
+
+
+def is_strict(schema: Mapping[str, Any]) -> bool:
+    """Whether a schema is plain and small enough for both OpenAI's and Anthropic's strict modes."""
+    nodes: list[Json] = [schema]
+    unions = 0
+    for node in nodes:  # It grows as it is read.
+        if not is_object(node) or not node.keys() <= _STRICT_WORDS or not node.keys() & {"type", "anyOf"}:
+            return False
+        kinds, properties = node.get("type", ""), node.get("properties", {})
+        closed = node.get("additionalProperties") is False and set(node.get("required", ())) == set(
+            properties
+        )
+        if ("object" in kinds and not (closed and properties)) or ("array" in kinds and "items" not in node):
+            return False
+        unions += "anyOf" in node or not isinstance(kinds, str)
+        nodes += [*properties.values(), *node.get("anyOf", ()), *([node["items"]] if "items" in node else [])]
+    return unions <= 16 and len(nodes) <= 100
 
 
 def merged(body: Object, extra: Mapping[str, Any]) -> Object:

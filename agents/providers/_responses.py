@@ -1,0 +1,214 @@
+"""OpenAI's Responses protocol, with the history held by the client (`store: false`).
+
+A reply's output items are kept as its `VendorState`, and go back in their order. The protocol has no
+stop sequences.
+"""
+
+from collections.abc import Mapping
+
+import attrs
+from msgspec import Raw
+
+from .._errors import ProviderError
+from .._json import Json, Object, dumps
+from .._messages import Message, ToolCall, Usage, VendorState, encode_each
+from .._model import Reply, Request
+from .._tools import Tool
+from ._draft import Draft
+from ._failures import body_error
+from ._framing import ServerSentEvents
+from ._history import replayed, with_distinct_ids
+from ._wire import Vendor, bearer, count, is_strict
+
+_ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+
+
+@attrs.frozen
+class Responses:
+    path = "/responses"
+    framing = ServerSentEvents
+
+    vendor: Vendor
+    model: str
+
+    def headers(self, api_key: str | None) -> Mapping[str, str]:
+        return bearer(api_key)
+
+    def body(self, request: Request, *, stream: bool) -> Object:
+        messages = with_distinct_ids(request.messages)
+        body: Object = {"model": self.model, "store": False}
+        if len(messages) > 1 and messages[0].role == "system":
+            body["instructions"] = messages.pop(0).content
+        body["input"] = [item for items in encode_each(messages, self.vendor, self._items) for item in items]
+        if request.tools:
+            body["tools"] = encode_each(request.tools, Responses, _tool)
+            if request.tool_choice != "auto":
+                named = {"type": "function", "name": request.tool_choice}
+                body["tool_choice"] = {"any": "required", "none": "none"}.get(request.tool_choice, named)
+        if schema := self.vendor.schema_for(request):
+            form = {"type": "json_schema", "name": "answer", "schema": schema, "strict": is_strict(schema)}
+            body["text"] = {"format": form}
+        if request.temperature is not None:
+            body["temperature"] = request.temperature
+        if request.max_tokens:
+            body["max_output_tokens"] = request.max_tokens
+        if stream:
+            body["stream"] = True
+        return body
+
+    def reader(self, request: Request, draft: Draft) -> "_Reader":
+        return _Reader(self.vendor, draft)
+
+    def _items(self, message: Message) -> list[Raw]:
+        if message.role == "tool":
+            id = self.vendor.call_id(message.tool_call_id)
+            return [Raw(dumps({"type": "function_call_output", "call_id": id, "output": message.content}))]
+        if message.role == "assistant" and not (message.content or message.tool_calls):
+            return []
+        calls: list[Object] = [
+            {
+                "type": "function_call",
+                "call_id": self.vendor.call_id(call.id),
+                "name": call.name,
+                "arguments": dumps(call.arguments).decode(),
+            }
+            for call in message.tool_calls
+        ]
+        text = [{"role": message.role, "content": message.content}] if message.content or not calls else []
+        items = replayed(self.vendor.state_of(message), "function_call", calls) or [*text, *calls]
+        return [Raw(dumps(item)) for item in items]
+
+
+def _tool(tool: Tool) -> Raw:
+    # Left to choose, the server makes the schema strict, and so every optional parameter required.
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return Raw(dumps({"type": "function", **fields, "strict": False}))
+
+
+class _Reader:
+    """Text comes from a stream's deltas, and everything else from the finished items."""
+
+    def __init__(self, vendor: Vendor, draft: Draft) -> None:
+        self.complete = False
+        self._vendor, self._draft = vendor, draft
+        self._items: list[Object] = []
+        self._response: Json = None
+        self._shown: set[str] = set()  # The types of item that deltas have shown.
+
+    def whole(self, body: Json) -> None:
+        status = body.get("status")
+        if body.get("error") or status == "failed":
+            raise body_error({"error": body.get("error") or "the response failed"})
+        if status in ("cancelled", "queued", "in_progress") or not (status or "output" in body):
+            raise ProviderError(f"the response is not finished (its status is {status!r})", retryable=True)
+        self._items = body.get("output") or self._items
+        self._response, self.complete = body, True
+
+    def event(self, event: Json) -> None:
+        kind = event.get("type")
+        if kind in ("response.output_text.delta", "response.refusal.delta"):
+            self._show("message", event["delta"])
+        elif kind in ("response.reasoning_summary_text.delta", "response.reasoning_text.delta"):
+            self._show("reasoning", event["delta"])
+        elif kind == "response.function_call_arguments.delta":
+            self._draft.tool_call(event["delta"])
+        elif kind == "response.reasoning_summary_part.added":
+            self._draft.paragraph("thinking")
+        elif kind == "response.output_item.added":
+            self._begin(event["item"])
+        elif kind == "response.output_item.done":
+            self._draft.new_part()
+            self._items.append(event["item"])
+        elif kind in _ENDS:
+            self.whole({**event["response"], "status": _status(kind, event["response"])})
+        elif kind in ("error", "response.error") or event.get("error"):
+            raise body_error(event)
+
+    def reply(self) -> Reply:
+        items = self._items
+        for item in items:
+            if item.get("type") not in self._shown:
+                self._show_whole(item)
+        content, thinking = self._draft.finish()
+        calls = [
+            ToolCall.parse(str(item.get("call_id") or ""), str(item["name"]), item.get("arguments"))
+            for item in items
+            if item.get("type") == "function_call"
+        ]
+        state = VendorState(self._vendor.owner, _replayable(items))
+        message = Message("assistant", content, tool_calls=calls, thinking=thinking, state=state)
+        return Reply(message, _usage(self._response.get("usage") or {}), self._stop_reason(bool(calls)))
+
+    def _show(self, kind: str, text: str) -> None:
+        if text:
+            self._shown.add(kind)
+            (self._draft.content if kind == "message" else self._draft.thinking)(text)
+
+    def _begin(self, item: Json) -> None:
+        self._draft.progress()
+        if item.get("type") == "message":
+            self._draft.paragraph("content")
+        elif item.get("type") == "function_call" and item.get("name"):
+            self._shown.add("function_call")
+            self._draft.tool_call(item["name"])
+
+    def _show_whole(self, item: Json) -> None:
+        if item.get("type") == "message":
+            self._draft.paragraph("content")
+            for part in item.get("content") or ():
+                self._draft.content(part.get("text") or part.get("refusal") or "")
+        elif item.get("type") == "reasoning":
+            parts: list[Json] = [*(item.get("summary") or ()), *(item.get("content") or ())]
+            for text in dict.fromkeys(part.get("text") or "" for part in parts):
+                self._draft.paragraph("thinking")
+                self._draft.thinking(text)
+        elif item.get("type") == "function_call":
+            self._draft.tool_call(item["name"])
+
+    def _stop_reason(self, has_calls: bool) -> str:
+        if self._response.get("status") == "incomplete":
+            details: Json = self._response.get("incomplete_details") or {}
+            return "refusal" if details.get("reason") == "content_filter" else "length"
+        for item in self._items:
+            parts: list[Json] = (item.get("type") == "message" and item.get("content")) or []
+            if any(part.get("type") == "refusal" for part in parts):
+                return "refusal"
+        return "tool_calls" if has_calls else "stop"
+
+
+def _status(event: str, response: Json) -> Json:
+    """A last event's status. Some servers say `completed` in only one of the two places."""
+    named = event.removeprefix("response.")
+    return named if named in ("failed", "incomplete") else response.get("status") or "completed"
+
+
+def _replayable(items: list[Object]) -> list[Object]:
+    """The items in a form that a server which stored nothing takes back.
+
+    Reasoning must carry itself, and be followed by something. An id would be looked up, unless
+    encrypted reasoning stands for what it names.
+    """
+    sealed = all(item.get("encrypted_content") for item in items if item.get("type") == "reasoning")
+    dropped = ("arguments",) if sealed else ("id", "arguments")
+    kept: list[Object] = []
+    for item in items:
+        if item.get("type") == "reasoning":
+            if not (item.get("encrypted_content") or item.get("content")):
+                continue
+            item.pop("status", None)
+            item["summary"] = item.get("summary") or []
+        unwanted = dropped if item.get("type") in ("reasoning", "message", "function_call") else ()
+        kept.append({key: value for key, value in item.items() if value is not None and key not in unwanted})
+    while kept and kept[-1].get("type") == "reasoning":
+        kept.pop()
+    return kept
+
+
+def _usage(usage: Json) -> Usage:
+    details: Json = usage.get("input_tokens_details") or {}
+    return Usage(
+        count(usage.get("input_tokens")),
+        count(usage.get("output_tokens")),
+        count(details.get("cached_tokens")),
+        count(details.get("cache_write_tokens")),
+    )
