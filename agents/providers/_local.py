@@ -183,6 +183,11 @@ class _Local:
         """Download, convert and load the model if need be. Raises `ConfigError` or `ProviderError`."""
         await self._server.wait_running()
 
+    async def teach(self, request: Request) -> Request:
+        """The request with worked examples of its tools, if the model needs them."""
+        running = await self._server.wait_running()
+        return with_examples(request) if running.needs_examples else request
+
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
         running = await self._server.wait_running()
         if request.tools and not running.takes_tools:
@@ -191,6 +196,4 @@ class _Local:
             )
         if forced := [tool for tool in request.tools if tool.name == request.tool_choice]:
             request = attrs.evolve(request, tools=forced, tool_choice="any")  # llama.cpp ignores a name.
-        if running.needs_examples:
-            request = with_examples(request)
-        return await running.endpoint.complete(request, on_chunk)
+        return await running.endpoint.complete(await self.teach(request), on_chunk)
