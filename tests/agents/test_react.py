@@ -68,6 +68,8 @@ CASES = [
             "Thought: Is it this?\nAnswer: perhaps\nAction: search\nAction Input: owls",
             "Action: I should look it up\nAction: search\nAction Input: owls",
             "Action: search, Action Input: owls",
+            "Action:\xa0search\nAction\xa0Input:\xa0owls",
+            "Action: search\nAction Input: owls\n\n---\n",
             "Action: search[owls]\nObservation: [none]",
             "Action: search(owls)",
             "Action: `search(query='owls')`",

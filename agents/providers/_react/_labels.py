@@ -8,12 +8,12 @@ Kind = Literal["thought", "action", "input", "observation", "answer", "question"
 FENCE = "```"
 
 _NAMES: dict[Kind, str] = {
-    "input": r"(?:action|tool)(?: ?\d{1,3})?\\?[ _-]{0,2}(?:inputs?|arguments|args|parameters)"
+    "input": r"(?:action|tool)(?: ?\d{1,3})?\\?[ \xa0_-]{0,2}(?:inputs?|arguments|args|parameters)"
     r"|input|arguments|args|parameters",
     "action": "action|tool",
     "thought": "thoughts?|reasoning",
     "observation": "observation",
-    "answer": r"final\\?[ _-]{0,2}(?:answer|response)|answer",
+    "answer": r"final\\?[ \xa0_-]{0,2}(?:answer|response)|answer",
     "question": "question",
 }
 # Words that begin lines of ordinary text too. They are labels only where the format needs one.

@@ -21,7 +21,9 @@ Tools = Mapping[str, Schema]
 _THINK = re.compile(r"(?:^[ \t]*<(?P<opens>think|thinking)>|</think(?:ing)?>)", re.MULTILINE)
 _END_TOKEN = re.compile(r"(?:<\|\w{1,20}\|>|</s>|<end_of_turn>)\Z")
 _FENCE_LINE = re.compile(r"^[ \t]*```\w*[ \t]*$\n?", re.MULTILINE)
-_WAITING = re.compile(r"\n[(\[*]?(?:PAUSE\b|(?:I will |I'll |Let me |Please )(?:now )?wait\b|Waiting for )")
+_WAITING = re.compile(
+    r"\n[(\[*]?(?:PAUSE\b|(?:I will |I'll |Let me |Please )(?:now )?wait\b|Waiting for )|\n\n[-*_]{3,}\Z"
+)
 _NAME = re.compile(
     r"(?:```\w*\n)?[\s*`\"'\[<]*(?:functions\.|tools\.)?(?P<name>\w(?:\\?[\w-])*)[*`\"'\]>]*",
     re.IGNORECASE,
