@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+import msgspec
+
 from ...agents._json import Json, Object, clean, dumps, is_object, loads
 
 FIELDS = ("id", "status", "reason", "output", "error", "approvals", "iterations", "tool_calls", "usage")
@@ -27,6 +29,8 @@ _CODE = re.compile(r"\s*(0\d+|\d{12,}|\d+(\.\d+)?e[-+]?\d+)\s*", re.IGNORECASE)
 _MONTH = "jan|feb|march|mar|april|apr|may|june|jun|july|jul|aug|sept|sep|oct|nov|dec"
 _CONVERTED_ID = re.compile(rf"(?=.*\d)(?!\d+$)([-\d\s.,/:%$()]|{_MONTH}|[ap]m)++|true|false", re.IGNORECASE)
 _CUT = " [cut to fit Excel; the rest is in the journal]"
+
+_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 class JsonLines:
@@ -79,24 +83,28 @@ class Spreadsheet:
     def record(self, result: Object) -> tuple[str, bytes]:
         values: Object = {}
         for field, value in result.items():
-            spread = {} if value in (None, [], {}) and field != "output" else dict(_spread(field, value))
-            fits = len(self._seen) + len(spread.keys() - self._seen.keys()) <= MAX_COLUMNS
-            if value is not None:
-                values |= spread if fits else {field: value}
+            if field != "output" and value in ([], {}):
+                continue
+            if is_object(value):
+                spread = _spread(field, value)
+                known = spread.keys() <= self._seen.keys()
+                values |= spread if known or len(self._seen | spread) <= MAX_COLUMNS else {field: value}
+            elif value is not None:
+                values[field] = value
         if not values.keys() <= self._seen.keys():
             self._seen |= dict.fromkeys(values)
             self._arrange()
         cells = {name: cell for name, value in values.items() if (cell := self._cell(value))}
         if _CONVERTED_ID.fullmatch(cells["id"]):
             cells["id"] = "'" + cells["id"]
-        return cells["id"], dumps(dict(sorted(cells.items())))
+        return cells["id"], _sorted(cells)
 
     def header(self) -> bytes:
         return self._header
 
     def line(self, record: bytes) -> bytes:
         cells = loads(record)
-        return _join(cells.get(name, "") for name in self._columns).encode()
+        return _join([cells.get(name, "") for name in self._columns]).encode()
 
     def forget_earlier(self) -> None:
         """Drop the columns that only an earlier run's results had."""
@@ -113,7 +121,7 @@ class Spreadsheet:
             end = b"\r\n" if line.count('"') % 2 else b"\n"  # Inside quotes, a line break ends nothing.
             if not _is_unfinished(line.encode(errors="replace"), b'"', end):
                 cells = dict(zip(self._columns, _split(line), strict=True))
-                yield cells["id"], dumps({name: cell for name, cell in sorted(cells.items()) if cell})
+                yield cells["id"], _sorted({name: cell for name, cell in cells.items() if cell})
 
     def _arrange(self) -> None:
         names = dict.fromkeys(self._earlier) | self._seen
@@ -124,6 +132,8 @@ class Spreadsheet:
         self._header = _join(self._columns).encode("utf-8-sig")
 
     def _cell(self, value: Json) -> str:
+        if type(value) is int and abs(value) < 10**11:
+            return str(value)
         if not isinstance(value, str):
             text = "" if value is None else dumps(value).decode()
             if isinstance(value, float):
@@ -138,14 +148,18 @@ class Spreadsheet:
         return text
 
 
-def _spread(name: str, value: Json, *, nested: bool = True) -> Iterator[tuple[str, Json]]:
+def _spread(name: str, value: Object) -> Object:
     """An object's values under dotted names. Where a key has a dot itself, names could collide: stop."""
-    if nested and is_object(value) and value and all(key.isprintable() and len(key) < 200 for key in value):
-        nested = not any("." in key for key in value)
-        for key, inner in value.items():
-            yield from _spread(f"{name}.{key}", inner, nested=nested)
-    else:
-        yield name, value
+    keys = "".join(value)
+    if not value or not keys.isprintable() or len(keys) > 10_000:
+        return {name: value}
+    columns: Object = {}
+    for key, inner in value.items():
+        if is_object(inner) and "." not in keys:
+            columns |= _spread(f"{name}.{key}", inner)
+        else:
+            columns[f"{name}.{key}"] = inner
+    return columns
 
 
 def _printable(text: str) -> str:

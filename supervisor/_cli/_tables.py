@@ -5,6 +5,7 @@ reveals it. Below the header nothing is guessed: a row of another width is an er
 """
 
 import csv
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,6 +35,7 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip().strip("\0\ufeff").strip())
 
 
+@functools.lru_cache(maxsize=256)
 def column_name(text: str) -> str:
     """The form in which column names are compared."""
     return " ".join(tidy(text).lower().split())
