@@ -81,7 +81,7 @@ def read_table(
     names = _distinct_names(header, wanted)
     separator = header.separator if len(names) > 1 else _NO_SEPARATOR
     for line, cells in _rows(chain(top[header.line - 1 :], rest), separator, header.line):
-        if line == header.line or not any(cells):
+        if line == header.line or not any(cells) or cells == ["```"]:  # The end of a pasted code block.
             continue
         if _is_header(cells, header):  # As in files that were joined.
             notes += [] if _REPEATED in notes else [_REPEATED]

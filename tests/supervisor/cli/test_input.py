@@ -104,6 +104,7 @@ def test_rows_know_their_lines_and_the_user_hears_what_was_assumed(tmp_path):
         ("in.txt", '[urgent] Hi\n"Bye" he said\nprompt', ["[urgent] Hi", '"Bye" he said', "prompt"]),
         ("in.txt", "Add 1,000\nAdd 2,000\n", ["Add 1,000", "Add 2,000"]),
         ("in.csv", 'Prompt\nOne, two; three\n"a\nb"\n', ["One, two; three", "a\nb"]),
+        ("in.csv", "```csv\nprompt\nOne\n```\n", ["One"]),
         ("in.json", '["One", "Two",]', ["One", "Two"]),
         ("in.jsonl", '{"prompt": " a\\ud800 ", "n": NaN}\n{"prompt": 5}', [" a\ufffd ", "5"]),
     ],
