@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from ._checks import number, suggest
+from ._checks import check_type, number, suggest
 from ._errors import ConfigError
 from ._json import Object
 from ._messages import Message
@@ -22,6 +22,8 @@ ToolLike = Tool | Callable[..., Any]
 def _model(model: Model) -> Model:
     if isinstance(model, str):
         check_spec(model)
+    elif isinstance(model, type):
+        raise ConfigError(f"a model is an instance: write {model.__name__}(...)")
     elif not callable(getattr(model, "complete", None)):
         raise ConfigError(
             f"a model is a string like 'openai:gpt-5' or a Provider, not {type(model).__name__}"
@@ -68,12 +70,15 @@ class Agent:
     """Raw fields for the request's body."""
 
     def __attrs_post_init__(self) -> None:
+        for option, kind in (("name", str), ("tool_choice", str), ("extra", Mapping)):
+            check_type(option, getattr(self, option), kind)
+        check_type("instructions", self.instructions or "", str)
         choices = ["auto", "none", *(["any"] if self.tools else []), *self._by_name]
         if self.tool_choice not in choices:
             raise ConfigError(
                 f"tool_choice cannot be {self.tool_choice!r}; {suggest(self.tool_choice, choices)}"
             )
-        _ = self._system  # Refuses a bad output_type or bad instructions now.
+        _ = self._system  # Refuses a bad output_type now.
 
     @cached_property
     def _providers(self) -> Sequence[Provider]:

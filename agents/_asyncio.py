@@ -37,7 +37,10 @@ async def in_asyncio(function: Callable[[], Awaitable[_T]]) -> _T:
 
     async def call() -> _T:
         sniffio.current_async_library_cvar.set(None)
-        return await function()
+        try:
+            return await function()
+        except SystemExit as error:  # asyncio would stop the whole loop.
+            raise RuntimeError(f"it called exit({error.code!r})") from error
 
     def finished(task: asyncio.Task[_T]) -> None:
         if not task.cancelled():

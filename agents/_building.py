@@ -3,10 +3,12 @@
 Imported only for types beyond str, int, float and bool, since cattrs is slow to load.
 """
 
+import datetime
+import decimal
 import functools
 import pathlib
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import cattrs
 import msgspec
@@ -24,8 +26,13 @@ def build(value: Json, kind: Any, path: str) -> Any:
     try:
         return _converter().structure(value, kind)
     except Exception as error:
-        problems = cattrs.transform_error(error, path, lambda cause, _: describe(cause))
+        problems = cattrs.transform_error(error, path, lambda cause, _: _reason(cause))
         raise InvalidValue("; ".join(problems[:8]).replace(" @ ", " at ")) from error
+
+
+def _reason(error: BaseException) -> str:
+    # attrs' validators add the attribute and the value to their message, as further arguments.
+    return error.args[0] if len(error.args) > 1 and isinstance(error.args[0], str) else describe(error)
 
 
 @functools.cache
@@ -50,13 +57,21 @@ def _converter() -> cattrs.Converter:
 
     def for_class(cls: Any) -> _Hook:
         kinds = {field.name: field.type for field in fields_of(cls) or ()}
-        return lambda value, _: cls(**{key: build(item, kinds[key], key) for key, item in value.items()})
+
+        def field(key: str, item: Json) -> Any:
+            try:
+                return converter.structure(item, kinds[key])
+            except Exception as error:
+                error.add_note(cattrs.AttributeValidationNote(key, key, kinds[key]))  # It gives the path.
+                raise cattrs.ClassValidationError(key, [error], cls) from None  # pyright: ignore[reportCallIssue]
+
+        return lambda value, _: (get_origin(cls) or cls)(**{k: field(k, item) for k, item in value.items()})
 
     def register(applies: Callable[[Any], bool], hook: _Hook) -> None:
         converter.register_structure_hook_func(applies, hook)
 
     converter.register_structure_hook_factory(is_union, for_union)
-    converter.register_structure_hook_factory(lambda k: isinstance(k, type) and bool(fields_of(k)), for_class)
+    converter.register_structure_hook_factory(lambda k: bool(fields_of(k)), for_class)
     register(lambda k: hasattr(k, "model_validate_json"), lambda v, k: k.model_validate_json(dumps(v)))
     register(lambda k: k in (object, type(None)), lambda value, _: value)
     register(lambda k: unwrapped(k) is not k, lambda value, kind: converter.structure(value, unwrapped(kind)))
@@ -66,4 +81,9 @@ def _converter() -> cattrs.Converter:
 
 
 def _from_text(value: Json, kind: Any) -> Any:
-    return msgspec.convert(value, kind)
+    if kind in (datetime.datetime, datetime.time):  # Models leave out the seconds, which msgspec refuses.
+        return kind.fromisoformat(value)
+    built = msgspec.convert(value, kind)
+    if kind is decimal.Decimal and not built.is_finite():
+        raise ValueError(f"{value} is not a finite number")
+    return built

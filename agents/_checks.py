@@ -15,6 +15,12 @@ def check_number(name: str, value: object, *, whole: bool = False, zero: bool = 
         raise ConfigError(f"{name} must be {wanted}, not {value!r}")
 
 
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        wanted = "True or False" if kind is bool else f"a {kind.__name__}"
+        raise ConfigError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
 def number(
     *, whole: bool = False, zero: bool = False, optional: bool = True
 ) -> Callable[[Any, Any, Any], None]:

@@ -39,8 +39,8 @@ def find_json(text: str) -> Json:
     candidates = [text]
     if "```" in text and (fenced := _FENCED.match(text, text.index("```"))):
         candidates.append(fenced[1])
-    spans = sorted((text.find(opening), text.rfind(closing)) for opening, closing in ("{}", "[]"))
-    candidates += [text[start : end + 1] for start, end in spans if 0 <= start < end]
+    spans = [(text.find(opening), text.rfind(closing)) for opening, closing in ("{}", "[]")]
+    candidates += sorted((text[start : end + 1] for start, end in spans if 0 <= start < end), key=len)[::-1]
     for candidate in candidates:
         try:
             value = loads(candidate)

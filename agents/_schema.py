@@ -67,6 +67,10 @@ def schema_of_fields(fields: Iterable[Field]) -> Object:
 
 def fields_of(cls: Any) -> list[Field] | None:
     """The fields of an attrs class, a dataclass, a TypedDict or a NamedTuple; otherwise None."""
+    if origin := get_origin(cls):
+        bound = dict(zip(getattr(origin, "__parameters__", ()), get_args(cls), strict=False))
+        fields = fields_of(origin)
+        return fields and [field._replace(type=_substituted(field.type, bound)) for field in fields]
     if attrs.has(cls):
         hints = hints_of(cls)
         return [
@@ -78,8 +82,8 @@ def fields_of(cls: Any) -> list[Field] | None:
         hints, missing = hints_of(cls), dataclasses.MISSING
         return [
             Field(f.name, hints[f.name], f.default is missing and f.default_factory is missing, f.default)
-            for f in dataclasses.fields(cls)
-            if f.init
+            for f in cls.__dataclass_fields__.values()  # With InitVars, unlike `dataclasses.fields`.
+            if f.init and typing.ClassVar not in (hints[f.name], get_origin(hints[f.name]))
         ]
     if hasattr(cls, "__required_keys__"):
         # Under postponed annotations, `__required_keys__` cannot see Required and NotRequired.
@@ -91,6 +95,12 @@ def fields_of(cls: Any) -> list[Field] | None:
     if hasattr(cls, "_field_defaults"):
         return [Field(name, hint, name not in cls._field_defaults) for name, hint in hints_of(cls).items()]
     return None
+
+
+def _substituted(hint: Any, bound: Mapping[Any, Any]) -> Any:
+    if get_origin(hint) and (variables := getattr(hint, "__parameters__", ())):
+        return hint[tuple(bound.get(variable, Any) for variable in variables)]
+    return bound.get(hint, Any) if isinstance(hint, typing.TypeVar) else hint
 
 
 def hints_of(owner: Any) -> dict[str, Any]:
@@ -106,10 +116,14 @@ def hints_of(owner: Any) -> dict[str, Any]:
 
 
 def unwrapped(kind: Any) -> Any:
-    """The type inside `Annotated`, `Required`, `NotRequired`, a NewType or an alias."""
+    """The type inside `Annotated`, `Required`, `NotRequired`, `InitVar`, a NewType or an alias."""
     while True:
         if get_origin(kind) in (Annotated, typing.Required, typing.NotRequired):
             kind = get_args(kind)[0]
+        elif type(kind).__name__ == "InitVar":
+            kind = kind.type
+        elif type(kind) is typing.TypeVar:
+            return Any
         elif hasattr(kind, "__supertype__"):
             kind = kind.__supertype__
         elif type(kind).__name__ == "TypeAliasType":
@@ -153,6 +167,8 @@ class _Writer:
         }
 
     def schema(self, hint: Any) -> Object:
+        if get_origin(hint) in (typing.Required, typing.NotRequired):
+            hint = get_args(hint)[0]
         schema = self._bare(unwrapped(hint))
         for note in getattr(hint, "__metadata__", ()):
             _annotate(schema, note)
@@ -160,6 +176,8 @@ class _Writer:
 
     def _bare(self, kind: Any) -> Object:
         origin, arguments = get_origin(kind) or kind, get_args(kind)
+        if type(kind) in (list, dict, set):
+            raise ConfigError(f"{kind!r} is not a type; for a list of int, write list[int]")
         if kind in (Any, object):
             return {}
         if origin is Literal:
@@ -220,7 +238,8 @@ def _annotate(schema: Object, note: Any) -> None:
     """Take a description, or bounds as pydantic, msgspec and annotated-types write them."""
     if description := note if isinstance(note, str) else getattr(note, "description", None):
         schema["description"] = description
-    size = "Items" if schema.get("type") == "array" else "Length"
+    is_list = any(option.get("type") == "array" for option in schema.get("anyOf", [schema]))
+    size = "Items" if is_list else "Length"
     names = {**_BOUNDS, "min_length": f"min{size}", "max_length": f"max{size}", "pattern": "pattern"}
     for attribute, keyword in names.items():
         if isinstance(bound := getattr(note, attribute, None), (int, float, str)):

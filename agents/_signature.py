@@ -73,6 +73,8 @@ def read_signature(name: str, function: Callable[..., Any]) -> tuple[str, Object
             )
         if p.name not in hints:
             raise ConfigError(f"{name}() needs a type hint on {p.name!r} to build its schema")
+        if type(p.default).__name__ == "FieldInfo":  # Left out, the parameter would be this object.
+            raise ConfigError(f"{name}() must write {p.name}: Annotated[type, Field(...)] = default")
         fields.append(Field(p.name, hints[p.name], p.default is NO_DEFAULT, p.default, notes.get(p.name, "")))
     try:
         return description, schema_of_fields(fields), {field.name: field.type for field in fields}

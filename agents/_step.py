@@ -57,15 +57,25 @@ async def call_model(
     agent: Agent, conversation: Iterable[Message], *, on_chunk: Hook[Chunk, object] | None = None
 ) -> Reply:
     """The first half of a step: one attempt, streamed if `on_chunk` is given. Raises `ProviderError`."""
+    listening = False
 
     async def forward(chunk: Chunk) -> None:
+        nonlocal listening
         if on_chunk and (chunk.text or chunk.kind == "reset"):
+            listening = True
             await call_hook(on_chunk, chunk)
+            listening = False
 
     messages, provider = as_messages(conversation, finished=True), providers_of(agent)[0]
     first = not messages or messages[-1].role != "tool"
     request = request_for(agent, info_of(provider), messages, first=first)
-    return settle(agent, await provider.complete(request, forward if on_chunk else None))
+    try:
+        reply = await provider.complete(request, forward if on_chunk else None)
+    except Exception as error:
+        if listening or isinstance(error, CrecheError):  # A listener's error is the caller's own.
+            raise
+        raise ProviderError(describe(error)) from error
+    return settle(agent, reply)
 
 
 async def run_tools(agent: Agent, conversation: Iterable[Message]) -> list[Message]:
@@ -95,18 +105,17 @@ async def execute_step(
     try:
         await take_step(halves)
     except ProviderError as error:
-        return Step(conversation=halves.conversation, errors=1, error=error)
+        usage = halves.reply.usage if halves.reply else NO_USAGE
+        return Step(conversation=halves.conversation, errors=1, usage=usage, error=error)
     reply = halves.reply
     finished = reply is not None and reply.stop_reason == "stop"
-    problem = NO_ANSWER.get(reply.stop_reason) if reply and not halves.results else None
     return Step(
         conversation=halves.conversation,
         tool_calls=len(halves.results),
-        errors=int(problem is not None or any(result.is_error for result in halves.results)),
+        errors=int(any(result.is_error for result in halves.results)),
         is_finished=finished,
         final_result=answer_of(agent, reply.message.content) if reply and finished else "",
         usage=reply.usage if reply else NO_USAGE,
-        error=ProviderError(problem) if problem else None,
     )
 
 
@@ -123,6 +132,8 @@ class _BareHalves:
 
     async def call_model(self) -> None:
         self.reply = await call_model(self.agent, self.conversation, on_chunk=self.on_chunk)
+        if self.reply.stop_reason in NO_ANSWER and not self.reply.message.tool_calls:
+            raise ProviderError(NO_ANSWER[self.reply.stop_reason])
         self.conversation.append(self.reply.message)
         if self.reply.correction:
             self.conversation.append(Message("user", self.reply.correction))

@@ -30,14 +30,14 @@ async def in_thread(function: Callable[[], _T], *, key: object = None) -> _T:
         _limiter.set(limiter := trio.CapacityLimiter(MAX_THREADS))
     running, wanted = threading.Lock(), True
 
-    def run() -> _T:
+    def run() -> tuple[_T]:
         with running:
             if not wanted:
                 raise TimeoutError("the call was cancelled before its thread began")
-            return function()
+            return (function(),)  # Trio refuses a bare coroutine, as a decorated `async def` returns.
 
     try:
-        return await trio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter)
+        return (await trio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter))[0]
     except trio.Cancelled:
         wanted = False
         for old, lock in list(_abandoned.items()):

@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from ._asyncio import host_loop, in_asyncio
-from ._checks import number
+from ._checks import check_type, number, suggest
 from ._errors import ConfigError, InvalidValue, ToolError, ToolTimeout
 from ._json import Object, dumps, plain
 from ._messages import Encodable
@@ -26,10 +26,9 @@ _WRONG_LOOP = re.compile("no running event loop|no current event loop|unrecogniz
 
 
 def _object_schema(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    inlined = inline({"type": "object", **schema})
-    if inlined["type"] != "object":
+    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(f'a tool\'s parameters must be a JSON Schema of "type": "object", not {schema!r}')
-    return {"properties": {}, **inlined}
+    return {"properties": {}, **inline({"type": "object", **schema})}
 
 
 @attrs.frozen(eq=False)
@@ -56,6 +55,7 @@ class Tool(Encodable):
             raise ConfigError(f"name the tool {self.name!r} with 1 to 64 letters, digits, _ or -, by name=")
         if not callable(self.function):
             raise ConfigError(f"the tool {self.name!r} needs a function, not {self.function!r}")
+        check_type("idempotent", self.idempotent, bool)
         if self.loop not in (None, "trio", "asyncio"):
             raise ConfigError(f"a tool's loop is 'trio' or 'asyncio', not {self.loop!r}")
         object.__setattr__(self, "_validator", Validator(self.parameters))
@@ -115,6 +115,8 @@ class Tool(Encodable):
 def _as_text(value: object) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, float):  # JSON would turn inf and nan into null.
+        return str(value)
     try:
         return value.decode(errors="replace") if isinstance(value, bytes) else dumps(value).decode()
     except (TypeError, ValueError, RecursionError):
@@ -134,30 +136,27 @@ def tool(function: Callable[..., Any], /, **options: Unpack[_ToolOptions]) -> To
 @overload
 def tool(**options: Unpack[_ToolOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
 def tool(
-    function: Callable[..., Any] | None = None,
-    /,
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    timeout: float | None = None,
-    idempotent: bool = False,
-    loop: Loop | None = None,
+    function: Callable[..., Any] | None = None, /, **options: Unpack[_ToolOptions]
 ) -> Tool | Callable[[Callable[..., Any]], Tool]:
-    """Make a `Tool` from a function's type hints and docstring. Works bare or with options."""
+    """Make a `Tool` from a function's type hints and docstring. Works bare or with options.
+
+    Given a `Tool`, it makes a copy with those options changed.
+    """
+    given: Object = {key: value for key, value in options.items() if value is not None}
+    for key in options.keys() - _ToolOptions.__optional_keys__:
+        raise ConfigError(f"tool() has no option {key!r}; {suggest(key, _ToolOptions.__optional_keys__)}")
 
     def derive(function: Callable[..., Any]) -> Tool:
         if isinstance(function, Tool):
-            function = function.function
+            return attrs.evolve(function, **given)
         if not callable(function):
             raise ConfigError(f"a tool is a function or a Tool, not {function!r}")
         inner = innermost(function)
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise ConfigError(f"{inner.__name__}() is a generator; a tool must return its result")
-        title = name or (type(function) if inner.__name__ == "__call__" else inner).__name__
-        summary, schema, types = read_signature(title, function)
-        about = summary if description is None else description
-        return Tool(
-            title, about, function, schema, timeout=timeout, idempotent=idempotent, loop=loop, _types=types
-        )
+        name = given.get("name") or (type(function) if inner.__name__ == "__call__" else inner).__name__
+        summary, schema, types = read_signature(name, function)
+        derived: Object = {"name": name, "description": summary, "parameters": schema, "_types": types}
+        return Tool(function=function, **derived | given)
 
     return derive if function is None else derive(function)

@@ -1,3 +1,6 @@
+import itertools
+import sys
+
 import pytest
 import trio
 from hypothesis import given, settings
@@ -240,6 +243,31 @@ def test_any_text_gives_one_result_however_it_is_split(words, size):
     whole, _ = trio.run(read, [text])
     split, _ = trio.run(read, [text[n : n + size] for n in range(0, len(text), size)])
     assert (meaning(whole), whole.message.thinking) == (meaning(split), split.message.thinking)
+
+
+def work(text):
+    """How many lines of Python it takes to stream and read `text`."""
+    lines, previous = itertools.count(), sys.gettrace()
+
+    def count(frame, event, argument):
+        next(lines)
+        return count
+
+    sys.settrace(count)
+    try:
+        trio.run(read, [text[n : n + 20] for n in range(0, len(text), 20)])
+    finally:
+        sys.settrace(previous)
+    return next(lines)
+
+
+PHRASES = st.lists(st.sampled_from(WORDS), min_size=1, max_size=4).map("".join)
+
+
+@settings(max_examples=60, deadline=None, database=None, derandomize=True)
+@given(PHRASES, PHRASES)
+def test_work_grows_in_step_with_the_text(start, unit):
+    assert work(start + unit * 400) < 5 * work(start + unit * 100)
 
 
 @pytest.mark.parametrize("start", ["", "Action: search", "Action: add\nAction Input: {", "Final Answer: "])
