@@ -22,6 +22,7 @@ CONNECT_TIMEOUT = 15.0
 IDLE_TIMEOUT = 30.0
 
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError)
+_NO_FILES = (errno.EMFILE, errno.ENFILE)
 
 
 class Origin(NamedTuple):
@@ -75,7 +76,19 @@ class Connections:
             _current.set(connections := Connections())
         return connections
 
-    def reuse(self, origin: Origin) -> socket.socket | None:
+    async def take(self, origin: Origin, *, reuse: bool = True) -> tuple[socket.socket, bool]:
+        """A connection, and whether it has been used before. Raises `ProviderError`."""
+        while True:
+            if reuse and (sock := self._reuse(origin)):
+                return sock, True
+            if self._room > 0:
+                return await self._open(origin), False
+            if idle := next(filter(None, self._idle.values()), None):
+                self.discard(idle.popleft()[0])
+            else:
+                await self._waiting.park()
+
+    def _reuse(self, origin: Origin) -> socket.socket | None:
         """The idle connection that was used last, unless the server has since closed or written to it."""
         idle = self._idle.get(origin)
         while idle:
@@ -89,13 +102,7 @@ class Connections:
             self.discard(sock)
         return None
 
-    async def open(self, origin: Origin) -> socket.socket:
-        """A new connection. Raises `ProviderError`."""
-        while self._room <= 0:
-            if idle := next(filter(None, self._idle.values()), None):
-                self.discard(idle.popleft()[0])
-            else:
-                await self._waiting.park()
+    async def _open(self, origin: Origin) -> socket.socket:
         self._room -= 1
         try:
             with trio.fail_after(CONNECT_TIMEOUT):
@@ -185,6 +192,8 @@ def _tls_context(file: str | None, _folder: str | None) -> ssl.SSLContext:
     try:
         return httpx.create_ssl_context()
     except OSError as error:
+        if error.errno in _NO_FILES:
+            raise
         raise ProviderError(f"cannot read the certificates in SSL_CERT_FILE ({file}): {error}") from error
 
 
@@ -197,7 +206,7 @@ def _connect_error(origin: Origin, error: BaseException) -> ProviderError:
             f"the certificate of {where} is not trusted ({error.verify_message}); "
             "if a private authority signed it, name that authority's file in SSL_CERT_FILE"
         )
-    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+    if isinstance(error, OSError) and error.errno in _NO_FILES:
         return ProviderError(
             "this process is out of file descriptors; raise `ulimit -n`, or lower max_sessions",
             retryable=True,

@@ -19,6 +19,7 @@ from ._connections import Connections, Origin, receive, send
 MAX_REPLY_BYTES = 128 * 2**20
 """The most that one reply may hold, after decompression."""
 _MAX_HEAD_BYTES = 256 * 2**10
+_PIECE = 64 * 2**10
 
 Headers = dict[bytes, bytes]
 """With names in lower case."""
@@ -46,9 +47,9 @@ class Route(Protocol):
 
 
 class Body:
-    """Decompresses a reply's body, and holds it to `MAX_REPLY_BYTES`."""
+    """Decompresses a reply's body a piece at a time, and holds it to `MAX_REPLY_BYTES`."""
 
-    __slots__ = ("_inflater", "_room")
+    __slots__ = ("_compressed", "_inflater", "_room", "pending")
 
     def __init__(self, headers: Headers) -> None:
         encoding = headers.get(b"content-encoding", b"identity").lower()
@@ -56,22 +57,41 @@ class Body:
             raise ProviderError(
                 f"the reply is encoded as {encoding.decode('latin-1')!r}, which was not offered"
             )
-        self._inflater = (
-            zlib.decompressobj(zlib.MAX_WBITS | 32) if encoding in (b"gzip", b"deflate") else None
-        )
+        self.pending = False
+        """Whether `decode` may have more to give without more input."""
+        self._compressed = b"" if encoding in (b"gzip", b"deflate") else None
+        self._inflater = None
         self._room = MAX_REPLY_BYTES
 
     def decode(self, data: bytes) -> bytes:
         size = len(data)
-        if self._inflater:
-            try:
-                data = self._inflater.decompress(data, self._room + 1)
-            except zlib.error as error:
-                raise ProviderError(f"the reply's compression is broken: {error}", retryable=True) from None
+        if self._compressed is not None:
+            data = self._inflate(self._compressed + data)
         self._room -= max(size, len(data))
         if self._room < 0:
-            raise ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES // 2**20} MiB")
+            raise _too_large()
         return data
+
+    def _inflate(self, data: bytes) -> bytes:
+        if self._inflater is None:
+            if not data:
+                return b""
+            # Some servers leave out deflate's zlib header. Its first byte ends in 8, and gzip's is 1f.
+            has_header = data[0] == 0x1F or data[0] & 0x0F == 8
+            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS)
+        if self._inflater.eof:
+            self._compressed, self.pending = b"", False
+            return b""
+        try:
+            data = self._inflater.decompress(data, _PIECE)
+        except zlib.error as error:
+            raise ProviderError(f"the reply's compression is broken: {error}", retryable=True) from None
+        self._compressed, self.pending = self._inflater.unconsumed_tail, len(data) == _PIECE
+        return data
+
+
+def _too_large() -> ProviderError:
+    return ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES // 2**20} MiB")
 
 
 class LeanRoute:
@@ -87,15 +107,16 @@ class LeanRoute:
         await trio.lowlevel.checkpoint_if_cancelled()
         request = b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
         connections = Connections.current()
-        if sock := connections.reuse(self._origin):
-            exchange = _Exchange(connections, self._origin, sock)
-            try:
-                return await exchange.begin(request)
-            except ProviderError:
-                # A server may close a kept-alive connection just as it is reused.
-                if exchange.received:
-                    raise
-        return await _Exchange(connections, self._origin, await connections.open(self._origin)).begin(request)
+        sock, reused = await connections.take(self._origin)
+        exchange = _Exchange(connections, self._origin, sock)
+        try:
+            return await exchange.begin(request)
+        except ProviderError:
+            # A server may close a kept-alive connection just as it is reused.
+            if exchange.received or not reused:
+                raise
+        sock, _ = await connections.take(self._origin, reuse=False)
+        return await _Exchange(connections, self._origin, sock).begin(request)
 
 
 class _Exchange:
@@ -103,7 +124,7 @@ class _Exchange:
 
     __slots__ = (
         *("_body", "_complete", "_connections", "_origin", "_parser", "_parts", "_reusable", "_sock"),
-        *("headers", "received", "status"),
+        *("_failure", "_framing", "headers", "received", "status"),
     )
 
     def __init__(self, connections: Connections, origin: Origin, sock: socket.socket) -> None:
@@ -111,6 +132,8 @@ class _Exchange:
         self._parser = httptools.HttpResponseParser(self)  # pyright: ignore[reportArgumentType]
         self._parts: list[bytes] = []
         self._complete = self._reusable = False
+        self._failure: ProviderError | None = None
+        self._framing = 0  # Bytes since the body last grew: headers, chunk extensions and trailers.
         self.status = self.received = 0
         self.headers: Headers = {}
 
@@ -121,8 +144,6 @@ class _Exchange:
             except OSError:
                 pass  # A server that refuses a request early still sends its reason, so read on.
             while not self.status:
-                if self.received > _MAX_HEAD_BYTES:
-                    raise ProviderError("the reply's headers are larger than 256 KiB", retryable=True)
                 await self._receive()
             self._body = Body(self.headers)
         except BaseException:
@@ -131,8 +152,10 @@ class _Exchange:
         return self
 
     async def read(self) -> bytes:
-        while self._parts or not self._complete:
-            if not self._parts:
+        while self._body.pending or self._parts or not self._complete:
+            if self._body.pending:
+                await trio.lowlevel.checkpoint()
+            elif not self._parts:
                 await self._receive()
             data = self._body.decode(b"".join(self._parts))
             self._parts.clear()
@@ -148,18 +171,22 @@ class _Exchange:
             self._connections.discard(self._sock)
 
     async def _receive(self) -> None:
+        """Parse more of the reply. What came before a fault is read first, however the bytes were split."""
+        if self._failure:
+            raise self._failure
+        if self._framing > _MAX_HEAD_BYTES:
+            raise ProviderError("the reply's headers are larger than the limit of 256 KiB", retryable=True)
+        if self.received > 2 * MAX_REPLY_BYTES:
+            raise _too_large()
         try:
             data = await receive(self._sock)
             self.received += len(data)
+            self._framing += len(data)
             self._parser.feed_data(data)
         except (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._reusable = False
-            if self._complete:
-                return
             what = "the connection failed" if isinstance(error, OSError) else "the reply is not valid HTTP"
-            raise ProviderError(f"{what}: {error}", retryable=True) from error
-        if self.received > 2 * MAX_REPLY_BYTES:
-            raise ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES // 2**20} MiB")
+            self._failure, self._reusable = ProviderError(f"{what}: {error}", retryable=True), False
+            return
         if not data:
             if not self.status or b"content-length" in self.headers or b"transfer-encoding" in self.headers:
                 raise ProviderError("the server closed the connection before the reply ended", retryable=True)
@@ -181,6 +208,7 @@ class _Exchange:
 
     def on_body(self, data: bytes) -> None:
         self._parts.append(data)
+        self._framing = 0
 
     def on_message_complete(self) -> None:
         if self.status:

@@ -57,6 +57,10 @@ class _HttpxResponse:
 
     async def read(self) -> bytes:
         self._body = self._body or Body(self.headers)
+        if self._body.pending:
+            await trio.lowlevel.checkpoint()
+            if data := self._body.decode(b""):
+                return data
         with _translated():
             async for part in self._parts:
                 await trio.lowlevel.checkpoint()
@@ -65,7 +69,7 @@ class _HttpxResponse:
         return b""
 
     async def aclose(self) -> None:
-        with trio.move_on_after(1, shield=True):
+        with trio.move_on_after(1, shield=True), contextlib.suppress(httpx.HTTPError, OSError):
             if close := getattr(self._parts, "aclose", None):
                 await close()
             await self._response.aclose()
@@ -76,9 +80,11 @@ def _translated() -> Generator[None]:
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-        untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
-        raise ProviderError(
-            f"cannot connect: {describe(error)}", kind="refused" if untrusted else "unreachable"
-        ) from error
-    except (httpx.TransportError, OSError) as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise ProviderError(
+                "the server's certificate is not trusted; "
+                "if a private authority signed it, name that authority's file in SSL_CERT_FILE"
+            ) from error
+        raise ProviderError(f"cannot connect: {describe(error)}", kind="unreachable") from error
+    except (httpx.HTTPError, OSError) as error:
         raise ProviderError(f"the connection failed: {describe(error)}", retryable=True) from error

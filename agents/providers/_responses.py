@@ -74,7 +74,8 @@ class Responses:
             }
             for call in message.tool_calls
         ]
-        text = [{"role": message.role, "content": message.content}] if message.content or not calls else []
+        said = {"type": "message", "role": message.role, "content": message.content}
+        text = [said] if message.content or not calls else []
         items = replayed(self.vendor.state_of(message), "function_call", calls) or [*text, *calls]
         return [Raw(dumps(item)) for item in items]
 
