@@ -27,6 +27,8 @@ from ._wire import Vendor, bearer
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _EXTRA = ("filelock", "gguf", "huggingface_hub", "numpy", "xllamacpp")
+# Threads that spin while they wait make llama.cpp many times slower when another program wants a core.
+_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _VENDOR = Vendor(name="local", wire=Chat, base_url="", base_url_variable="", key_variables=())
 
@@ -127,7 +129,7 @@ class _Server:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env={"HF_HUB_DISABLE_TELEMETRY": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C is for the parent, which may want to finish its calls.
         )
 

@@ -108,6 +108,8 @@ def main(model: str) -> None:
         _server, facts = _serve(path, key)
     except ConfigError as error:
         facts = {"error": str(error)}
+    except ImportError as error:
+        facts = {"error": f"llama.cpp cannot start ({error}); on Linux, install the libgomp1 package"}
     except OSError as error:
         facts = {"error": f"{describe(error)}; set CRECHE_CACHE to a writable folder with room for the model"}
     except Exception as error:

@@ -249,6 +249,13 @@ def test_a_bad_path_is_refused_at_once(name, tmp_path, monkeypatch):
         provider_for(f"local:{name}")
 
 
+async def test_a_missing_system_library_is_named(tmp_path, monkeypatch):
+    (tmp_path / "xllamacpp.py").write_text("raise ImportError('libgomp.so.1: cannot open shared object')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConfigError, match=r"libgomp\.so\.1.*install the libgomp1 package"):
+        await ask(SPEC)
+
+
 def test_a_missing_extra_is_refused_at_once(monkeypatch):
     monkeypatch.setitem(sys.modules, "xllamacpp", None)
     with pytest.raises(ConfigError, match=r"needs xllamacpp: run pip install '\.\[local\]'"):
