@@ -1,0 +1,135 @@
+"""Every wire protocol against real servers. The tasks are so close to the examples that no wit is needed."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+from creche.agents import (
+    Agent,
+    Message,
+    ProviderError,
+    TextReAct,
+    ToolCall,
+    call_model,
+    execute_step,
+    provider_for,
+)
+from creche.agents.toolbox import calculator
+
+pytestmark = [pytest.mark.servers, pytest.mark.timeout(900)]  # The first test downloads the model.
+
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+QUESTION = Message("user", "What is 40749 / 47?")
+PATHS = {"openai-chat": "/v1", "openai": "/v1", "anthropic": "", "ollama": ""}
+ROUTES = [(server, vendor) for server in ("llama_cpp", "ollama") for vendor in PATHS]
+ROUTES.remove(("llama_cpp", "ollama"))
+
+streamed_and_not = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+
+
+@pytest.fixture(params=ROUTES, ids="-".join)
+def model(request):
+    server, vendor = request.param
+    return served(vendor, request.getfixturevalue(server))
+
+
+def served(vendor, url, name="smollm2-tools"):
+    return provider_for(f"{vendor}:{name}", base_url=url + PATHS[vendor], api_key="unused")
+
+
+def history():
+    """Earlier round trips, which teach the model and which the server must read back."""
+    messages = []
+    for expression, result in [("38 * 27", "1026"), ("918 / 34", "27"), ("260 - 74", "186")]:
+        call = ToolCall(f"call_{result}", "calculator", {"expression": expression})
+        messages += [
+            Message("user", f"What is {expression}?"),
+            Message("assistant", tool_calls=[call]),
+            call.result(result),
+            Message("assistant", f"The answer is {result}."),
+        ]
+    return messages
+
+
+async def round_trip(model, earlier, streamed):
+    agent, chunks = Agent(model, tools=[calculator], temperature=0, max_tokens=100), []
+    on_chunk = chunks.append if streamed else None
+
+    asked = await execute_step(agent, [*earlier, QUESTION], on_chunk=on_chunk)
+    assert (asked.error, asked.tool_calls, asked.is_finished) == (None, 1, False), asked.conversation[-1]
+    reply, result = asked.conversation[-2:]
+    [call] = reply.tool_calls
+    assert (call.name, list(call.arguments)) == ("calculator", ["expression"])
+    assert (result.tool_call_id, result.content) == (call.id, "867")
+    assert any(chunk.kind == "tool_call" for chunk in chunks) == streamed
+
+    chunks.clear()
+    answered = await execute_step(agent, asked.conversation, on_chunk=on_chunk)
+    assert (answered.error, answered.is_finished) == (None, True), answered.conversation[-2:]
+    assert "867" in answered.final_result  # It can only have read this in the tool's result.
+    content = "".join(chunk.text for chunk in chunks if chunk.kind == "content")
+    assert content == (answered.final_result if streamed else "")
+    assert 100 < asked.usage.input_tokens < answered.usage.input_tokens
+    assert min(asked.usage.output_tokens, answered.usage.output_tokens) > 0
+
+
+@streamed_and_not
+async def test_a_tool_round_trip(model, streamed):
+    await round_trip(model, history(), streamed)
+
+
+@streamed_and_not
+async def test_a_reply_that_hits_max_tokens_is_cut_off(model, streamed):
+    agent = Agent(model, temperature=0, max_tokens=3)
+    story = [Message("user", "Tell a long story.")]
+    reply = await call_model(agent, story, on_chunk=[].append if streamed else None)
+    assert reply.usage.output_tokens == 3
+    if model.info.name.startswith("openai:") and reply.stop_reason == "stop":
+        pytest.xfail("over Responses, both servers report a cut-off reply as completed")
+    assert reply.stop_reason == "length"
+
+
+@pytest.mark.parametrize("vendor", PATHS)
+async def test_an_unknown_model_is_a_final_error(ollama, vendor):
+    with pytest.raises(ProviderError, match=r"absent.*not found") as caught:
+        await call_model(Agent(served(vendor, ollama, "absent")), [QUESTION])
+    assert (caught.value.status, caught.value.retryable) == (404, False)
+
+
+@pytest.mark.parametrize("vendor", ["openai-chat", "openai", "anthropic"])
+async def test_too_long_a_prompt_is_an_overflow(llama_cpp, vendor):
+    with pytest.raises(ProviderError) as caught:
+        await call_model(Agent(served(vendor, llama_cpp)), [Message("user", "word " * 3000)])
+    assert caught.value.kind == "overflow"
+
+
+@streamed_and_not
+async def test_the_local_model_needs_no_examples_from_its_user(streamed):
+    await round_trip("local", [], streamed)
+
+
+@streamed_and_not
+async def test_text_react_over_the_local_model(streamed):
+    await round_trip(TextReAct("local"), history(), streamed)
+
+
+async def test_the_demo_gets_its_tasks_right():
+    expected = {
+        "product": 1234 * 5678,
+        "difference": 9876 - 1289,
+        "quotient": 7056 // 84,
+        "power": 2**20,
+        "brackets": (417 + 289) * 12,
+        "crates": 48 * 37,
+    }
+    agent, wrong = runpy.run_path(str(EXAMPLES / "demo.py"))["agent"], []
+    for row in map(json.loads, (EXAMPLES / "tasks.jsonl").read_text().splitlines()):
+        asked = await execute_step(agent, [Message("user", row["prompt"])])
+        answered = await execute_step(agent, asked.conversation)
+        assert (asked.error, answered.error) == (None, None)
+        if str(expected.pop(row["id"])) not in answered.final_result.replace(",", ""):
+            wrong.append(answered.conversation)
+    assert not expected
+    assert len(wrong) <= 1, wrong  # Rounding differs among processors, and can tip so small a model.
