@@ -7,6 +7,8 @@ from .._model import Chunk
 
 MAX_PARTS = 20_000
 """The most calls, blocks and items that are kept of one reply."""
+MAX_TEXT = 16_000_000
+"""The most characters of content, thinking and arguments in one reply."""
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _LONE_CLOSE = re.compile(rf"\n{_CLOSE}(?:\n|$)")
@@ -23,7 +25,7 @@ class Draft:
         self._place = "start"
         self._held: str = ""
         self._breaks: set[str] = set()
-        self._parts = 0
+        self._parts = self._length = 0
 
     def content(self, text: str) -> None:
         if self._place == "body":
@@ -88,6 +90,9 @@ class Draft:
         if not isinstance(text, str):
             raise TypeError(f"its {kind} is not text")
         if text:
+            self._length += len(text)
+            if self._length > MAX_TEXT:
+                raise ProviderError(f"the reply is longer than the limit of {MAX_TEXT:,} characters")
             if kind in self._breaks:
                 self._breaks.remove(kind)
                 text = f"\n\n{text}"

@@ -73,17 +73,13 @@ class Endpoint:
             raise http_error(response.status, response.headers, await _error_body(response))
         draft, start = Draft(streaming=on_chunk is not None), b""
         reader = self._wire.reader(request, draft)
-        while not start and (data := await response.read()):
-            start = data.lstrip(_PADDING)
-        # Servers mislabel bodies, and some ignore `stream`, so the first byte says what this is.
-        if start[:1] not in (b"{", b"[") or (on_chunk and self._wire.framing.is_json):
+        while len(start) < 2 and (data := await response.read()):
+            start = (start + data).lstrip(_PADDING)
+        # Servers mislabel bodies, and some ignore `stream`, so the first bytes say what this is.
+        if self._wire.framing.opens(start):
             await self._stream(response, start, reader, draft, on_chunk)
         else:
-            body = await _rest(response, start)
-            if self._wire.framing.is_json and b"\n{" in body:
-                await self._stream(response, body, reader, draft, on_chunk)
-            else:
-                _take_whole(reader, body)
+            _take_whole(reader, await _rest(response, start))
         reply = _reply_of(reader)
         if on_chunk:
             await _deliver(draft, on_chunk)
@@ -93,16 +89,19 @@ class Endpoint:
         self, response: Response, data: bytes, reader: Reader, draft: Draft, on_chunk: OnChunk | None
     ) -> None:
         framing, count, deadline = self._wire.framing(), 0, math.inf
+        cause = "it held no event; check base_url"
         while True:
             events = framing.feed(data)
             if (count := count + len(events)) > MAX_EVENTS:
                 raise ProviderError(f"the stream is longer than the limit of {MAX_EVENTS:,} events")
             try:
                 for event in events:
+                    cause = "its end marker is missing"
                     reader.event(DONE if event == b"[DONE]" else loads(event))
             except MISSHAPEN as error:
                 if data:  # Otherwise the body ended inside an event, which is judged below.
                     raise _unreadable(error) from None
+                cause = describe(error)
             if on_chunk and draft.chunks:
                 await _deliver(draft, on_chunk)
             if not data:
@@ -113,8 +112,7 @@ class Endpoint:
             else:
                 data = await response.read()
         if not reader.complete:
-            hint = "" if count else "; it held no event, so check base_url"
-            raise ProviderError(f"the reply ended before it was complete{hint}", retryable=True)
+            raise ProviderError(f"the reply ended before it was complete ({cause})", retryable=True)
 
     def _redact(self, text: str) -> str:
         for secret in self._secrets:

@@ -16,8 +16,10 @@ def check_size(size: int) -> None:
 class Lines:
     """Lines that end in LF, CRLF or CR. As NDJSON, each line that is not blank is an event."""
 
-    is_json = True
-    """Whether a body in this framing starts as a JSON document does."""
+    @staticmethod
+    def opens(start: bytes) -> bool:
+        """Whether a body with these first two bytes is in this framing, and not one JSON document."""
+        return not start.startswith((b"{\n", b"{\r"))
 
     def __init__(self) -> None:
         self._partial = bytearray()
@@ -49,7 +51,9 @@ class Lines:
 class ServerSentEvents(Lines):
     """The data of each server-sent event. Every protocol repeats the event's name inside its data."""
 
-    is_json = False
+    @staticmethod
+    def opens(start: bytes) -> bool:
+        return not start.startswith((b"{", b"["))
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """POST through an httpx transport: the user's own, or httpx's where a proxy applies."""
 
 import contextlib
+import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Generator, Mapping
 from typing import cast
@@ -80,11 +81,15 @@ def _translated() -> Generator[None]:
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        cause: BaseException = error
+        # httpx's own error may have no text.
+        while not isinstance(cause, OSError) and (deeper := cause.__cause__ or cause.__context__):
+            cause = deeper
+        if isinstance(cause, ssl.SSLCertVerificationError):
             raise ProviderError(
                 "the server's certificate is not trusted; "
                 "if a private authority signed it, name that authority's file in SSL_CERT_FILE"
             ) from error
-        raise ProviderError(f"cannot connect: {describe(error)}", kind="unreachable") from error
+        raise ProviderError(f"cannot connect: {describe(cause)}", kind="unreachable") from error
     except (httpx.HTTPError, OSError) as error:
         raise ProviderError(f"the connection failed: {describe(error)}", retryable=True) from error

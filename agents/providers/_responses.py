@@ -87,14 +87,14 @@ def _tool(tool: Tool) -> Raw:
 
 
 class _Reader:
-    """Text comes from a stream's deltas, and everything else from the finished items."""
+    """Deltas show text early. The finished items bring whatever they left out, and everything else."""
 
     def __init__(self, vendor: Vendor, draft: Draft) -> None:
         self.complete = False
         self._vendor, self._draft = vendor, draft
         self._items: list[Object] = []
         self._response: Json = None
-        self._shown: set[str] = set()  # The types of item that deltas have shown.
+        self._shown: dict[str, list[str]] = {"message": [], "reasoning": [], "function_call": []}
 
     def whole(self, body: Json) -> None:
         status = body.get("status")
@@ -112,7 +112,7 @@ class _Reader:
         elif kind in ("response.reasoning_summary_text.delta", "response.reasoning_text.delta"):
             self._show("reasoning", event["delta"])
         elif kind == "response.function_call_arguments.delta":
-            self._draft.tool_call(event["delta"])
+            self._show("function_call", event["delta"])
         elif kind == "response.reasoning_summary_part.added":
             self._draft.paragraph("thinking")
         elif kind == "response.output_item.added":
@@ -127,9 +127,10 @@ class _Reader:
 
     def reply(self) -> Reply:
         items = self._items
-        for item in items:
-            if item.get("type") not in self._shown:
-                self._show_whole(item)
+        for kind in ("reasoning", "message", "function_call"):
+            self._show_rest(
+                kind, [text for item in items if item.get("type") == kind for text in _texts(item)]
+            )
         content, thinking = self._draft.finish()
         calls = [
             ToolCall.parse(str(item.get("call_id") or ""), str(item["name"]), item.get("arguments"))
@@ -141,30 +142,29 @@ class _Reader:
         return Reply(message, _usage(self._response.get("usage") or {}), self._stop_reason(bool(calls)))
 
     def _show(self, kind: str, text: str) -> None:
-        if text:
-            self._shown.add(kind)
-            (self._draft.content if kind == "message" else self._draft.thinking)(text)
+        self._shown[kind].append(text)
+        if kind == "message":
+            self._draft.content(text)
+        elif kind == "reasoning":
+            self._draft.thinking(text)
+        else:
+            self._draft.tool_call(text)
 
     def _begin(self, item: Json) -> None:
         self._draft.progress()
         if item.get("type") == "message":
             self._draft.paragraph("content")
-        elif item.get("type") == "function_call" and item.get("name"):
-            self._shown.add("function_call")
-            self._draft.tool_call(item["name"])
-
-    def _show_whole(self, item: Json) -> None:
-        if item.get("type") == "message":
-            self._draft.paragraph("content")
-            for part in item.get("content") or ():
-                self._draft.content(part.get("text") or part.get("refusal") or "")
-        elif item.get("type") == "reasoning":
-            parts: list[Json] = [*(item.get("summary") or ()), *(item.get("content") or ())]
-            for text in dict.fromkeys(part.get("text") or "" for part in parts):
-                self._draft.paragraph("thinking")
-                self._draft.thinking(text)
         elif item.get("type") == "function_call":
-            self._draft.tool_call(item["name"])
+            self._show("function_call", item.get("name") or "")
+
+    def _show_rest(self, kind: str, texts: list[str]) -> None:
+        shown = "".join(self._shown[kind])
+        skip = len(shown)
+        for text in texts if "".join(texts).startswith(shown) else ():
+            if skip <= 0 and kind != "function_call":
+                self._draft.paragraph("content" if kind == "message" else "thinking")
+            self._show(kind, text[max(skip, 0) :])
+            skip -= len(text)
 
     def _stop_reason(self, has_calls: bool) -> str:
         if self._response.get("status") == "incomplete":
@@ -175,6 +175,15 @@ class _Reader:
             if any(part.get("type") == "refusal" for part in parts):
                 return "refusal"
         return "tool_calls" if has_calls else "stop"
+
+
+def _texts(item: Json) -> list[str]:
+    """The paragraphs of a message or of reasoning, or a call's name and arguments."""
+    if item["type"] == "function_call":
+        return [text for text in (item["name"], item.get("arguments")) if isinstance(text, str)]
+    parts: list[Json] = [*(item.get("summary") or ()), *(item.get("content") or ())]
+    texts: list[str] = [part.get("text") or part.get("refusal") or "" for part in parts]
+    return ["".join(texts)] if item["type"] == "message" else list(dict.fromkeys(texts))
 
 
 def _status(event: str, response: Json) -> Json:
