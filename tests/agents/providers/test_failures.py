@@ -1,0 +1,142 @@
+"""Errors sorted by what can be done about them, and what headers say of rate limits."""
+
+import datetime
+import email.utils
+
+import pytest
+
+from creche.agents import Allowance, ProviderError
+from protocols import exchange
+from support import completion, http, sse
+
+
+def error(message="no", **fields):
+    return {"error": {"message": message, **fields}}
+
+
+async def failure(reply):
+    with pytest.raises(ProviderError) as caught:
+        await exchange("openai-chat", reply)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "headers", "kind"),
+    [
+        (408, "", {}, "transient"),
+        (409, error(), {}, "transient"),
+        (502, "<html><h1>Bad gateway</h1></html>", {}, "transient"),
+        (529, error(type="overloaded_error"), {}, "transient"),
+        (400, error(code="tool_use_failed"), {}, "transient"),
+        (400, error(), {"x-should-retry": "true"}, "transient"),
+        (500, error(), {"x-should-retry": "false"}, "refused"),
+        (429, error(code="rate_limit_exceeded"), {}, "throttled"),
+        (429, [error(code=429, status="RESOURCE_EXHAUSTED")], {}, "throttled"),
+        (402, error(code=402), {"retry-after": 3}, "throttled"),
+        (402, error(code=402), {}, "quota"),
+        (429, error(type="insufficient_quota"), {}, "quota"),
+        (429, error(code="project_spend_limit_exceeded"), {}, "quota"),
+        (
+            429,
+            error(type="rate_limit_error", details={"error_code": "enforced_spend_limit_reached"}),
+            {},
+            "quota",
+        ),
+        (400, error("Your credit balance is too low."), {}, "quota"),
+        (401, {"detail": "Who are you?"}, {}, "auth"),
+        (400, {"code": "invalid-argument", "error": "Incorrect API key."}, {}, "auth"),
+        (400, error(code="context_length_exceeded"), {}, "overflow"),
+        (400, error("prompt is too long: 9 > 8"), {}, "overflow"),
+        (400, error(code=400, metadata={"raw": "over the maximum context length"}), {}, "overflow"),
+        (400, {"error": "the input length exceeds the context length"}, {}, "overflow"),
+        (429, error("Request too large for this tier"), {}, "overflow"),
+        (400, error("This block is bound to a different conversation"), {}, "stale_state"),
+        (400, error(code="invalid_encrypted_content"), {}, "stale_state"),
+        (404, {"error": "model not found"}, {}, "refused"),
+        (422, {"object": "error", "message": {"detail": ["extra field"]}}, {}, "refused"),
+        (308, "", {"location": "/elsewhere"}, "refused"),
+    ],
+)
+async def test_a_refusal_is_sorted_by_kind(status, body, headers, kind):
+    caught = await failure(http(body, status, headers))
+    assert (caught.kind, caught.status, caught.retryable) == (
+        kind,
+        status,
+        kind in ("transient", "throttled"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [
+        ({"code": 429}, "throttled"),
+        ({"code": "400"}, "refused"),
+        ({"status_code": 503, "type": "invalid_request_error"}, "transient"),
+        ({"code": "server_error", "type": "invalid_request_error"}, "transient"),
+        ({"type": "rate_limit_error"}, "throttled"),
+        ({"type": "billing_error"}, "quota"),
+        ({"type": "authentication_error"}, "auth"),
+        ({"type": "request_too_large"}, "overflow"),
+        ({"type": "permission_error"}, "refused"),
+        ({"type": "something_new"}, "transient"),
+    ],
+)
+async def test_an_error_inside_a_200_is_sorted_too(fields, kind):
+    assert (await failure(error(**fields))).kind == (await failure(sse(error(**fields)))).kind == kind
+
+
+async def test_an_error_names_the_model_the_cause_and_the_remedy():
+    assert str(await failure(http(error("Unknown key."), 401))) == (
+        "openai-chat:m: HTTP 401: Unknown key. Check the API key (OPENAI_API_KEY or api_key=)."
+    )
+
+
+async def test_a_refusal_with_a_broken_body_keeps_its_status():
+    caught = await failure(http("not gzip", 429, {"content-encoding": "gzip", "retry-after": 7}))
+    assert (caught.kind, caught.retry_after) == ("throttled", 7)
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "1.5"}, 1.5),
+        ({"retry-after-ms": 250, "retry-after": 1}, 0.25),
+        ({"retry-after-ms": 0, "retry-after": 1}, 1),
+        *(
+            ({"retry-after": value}, None)
+            for value in (0, -1, "nan", "inf", "soon", "Mon, 01 Jan 2001 00:00:00 GMT")
+        ),
+    ],
+)
+async def test_retry_after(headers, seconds):
+    assert (await failure(http("", 429, headers))).retry_after == seconds
+
+
+async def test_times_in_headers_become_seconds_from_now():
+    later = datetime.datetime.now(datetime.UTC) + datetime.timedelta(hours=10)
+    caught = await failure(http("", 429, {"retry-after": email.utils.format_datetime(later, usegmt=True)}))
+    headers = {
+        "anthropic-ratelimit-input-tokens-remaining": 5,
+        "anthropic-ratelimit-input-tokens-reset": later.isoformat(),
+    }
+    [allowance] = (await exchange("openai-chat", http(completion("a"), 200, headers)))[0].allowances
+    assert (allowance.unit, round(allowance.reset / 3600), round(caught.retry_after / 3600)) == (
+        "input_tokens",
+        10,
+        10,
+    )
+
+
+async def test_rate_headers_become_allowances():
+    headers = {
+        "x-ratelimit-limit-requests": 60,
+        "x-ratelimit-remaining-requests": 59,
+        "x-ratelimit-reset-requests": "1m2.5s",
+        "x-ratelimit-remaining-tokens": -1,
+        "x-ratelimit-remaining-tokens-minute": 0,
+    }
+    reply, _ = await exchange("openai-chat", http(completion("a"), 200, headers))
+    assert reply.allowances == (
+        Allowance(unit="requests", limit=60, remaining=59, reset=62.5),
+        Allowance(unit="tokens", remaining=0),
+    )
