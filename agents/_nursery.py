@@ -8,14 +8,27 @@ import trio
 
 @contextlib.asynccontextmanager
 async def open_plain_nursery() -> AsyncGenerator[trio.Nursery]:
-    """A nursery that raises a lone exception as itself, so that a plain `except` catches it."""
+    """A nursery that raises a lone exception as itself, so that a plain `except` catches it.
+
+    So too Ctrl-C and `SystemExit`, whichever task they land in.
+    """
     try:
         async with trio.open_nursery() as nursery:
             yield nursery
     except BaseExceptionGroup as group:
-        lone, *others = group.exceptions
-        if others:
+        fatal = group.subgroup((KeyboardInterrupt, SystemExit))
+        if not fatal and len(group.exceptions) > 1:
             raise
+        lone = first_leaf(fatal) if fatal else group.exceptions[0]
     else:
         return
-    raise lone  # Outside the handler, so that the group does not become its context.
+    context = lone.__context__
+    try:
+        raise lone
+    finally:
+        lone.__context__ = context  # Raising made the group its context.
+
+
+def first_leaf(error: BaseException) -> BaseException:
+    members: tuple[BaseException, ...] = getattr(error, "exceptions", ())
+    return first_leaf(members[0]) if members else error

@@ -23,8 +23,10 @@ _MAX_FILE = 10_000_000
 _MAX_SECONDS = 20
 
 # Never listed, searched or read, since they hold credentials.
-_PRIVATE = (".git", ".hg", ".svn", ".ssh", ".aws", ".env", ".env.*", ".envrc", ".netrc", ".npmrc", ".pypirc")
-_PRIVATE += (".git-credentials", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519")
+_PRIVATE = (
+    *(".git", ".hg", ".svn", ".ssh", ".aws", ".env", ".env.*", ".envrc", ".netrc", ".npmrc", ".pypirc"),
+    *(".git-credentials", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519"),
+)
 _TEMPLATES = (".example", ".sample", ".template")
 # Left out of listings and searches, unless asked for by path.
 _GENERATED = ("node_modules", "__pycache__", ".venv", "venv", ".tox", ".hypothesis", ".*_cache", "*.egg-info")

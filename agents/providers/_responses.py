@@ -57,7 +57,7 @@ class Responses:
         return body
 
     def reader(self, request: Request, draft: Draft) -> "_Reader":
-        return _Reader(self.vendor, draft)
+        return _Reader(self.vendor, draft, request.max_tokens)
 
     def _items(self, message: Message) -> list[Raw]:
         if message.role == "tool":
@@ -89,9 +89,9 @@ def _tool(tool: Tool) -> Raw:
 class _Reader:
     """Deltas show text early. The finished items bring whatever they left out, and everything else."""
 
-    def __init__(self, vendor: Vendor, draft: Draft) -> None:
+    def __init__(self, vendor: Vendor, draft: Draft, max_tokens: int | None) -> None:
         self.complete = False
-        self._vendor, self._draft = vendor, draft
+        self._vendor, self._draft, self._max_tokens = vendor, draft, max_tokens
         self._items: list[Object] = []
         self._response: Json = None
         self._shown: dict[str, list[str]] = {"message": [], "reasoning": [], "function_call": []}
@@ -174,6 +174,9 @@ class _Reader:
             parts: list[Json] = (item.get("type") == "message" and item.get("content")) or []
             if any(part.get("type") == "refusal" for part in parts):
                 return "refusal"
+        usage: Json = self._response.get("usage") or {}
+        if self._max_tokens and usage.get("output_tokens") == self._max_tokens:
+            return "length"  # llama.cpp and Ollama report a reply that was cut off as completed.
         return "tool_calls" if has_calls else "stop"
 
 

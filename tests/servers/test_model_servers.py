@@ -86,8 +86,6 @@ async def test_a_reply_that_hits_max_tokens_is_cut_off(model, streamed):
     story = [Message("user", "Tell a long story.")]
     reply = await call_model(agent, story, on_chunk=[].append if streamed else None)
     assert reply.usage.output_tokens == 3
-    if model.info.name.startswith("openai:") and reply.stop_reason == "stop":
-        pytest.xfail("over Responses, both servers report a cut-off reply as completed")
     assert reply.stop_reason == "length"
 
 

@@ -54,6 +54,8 @@ class TextReAct:
             await prepare()
 
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
+        if teach := getattr(self._inner, "teach", None):  # A tiny model needs worked examples.
+            request = await teach(request)
         plain = attrs.evolve(
             request,
             messages=_transcript(request),
