@@ -1,0 +1,47 @@
+"""Many sessions over time: the supervisor, and what is set on it or comes out of it."""
+
+from . import events
+from ._chains import Chain, ConversationalChain, SequentialChain
+from ._errors import Closed, JournalError, RunError, SessionBusy
+from ._limits import Budget, Limits, Price, RateLimit
+from ._options import Job, Outgoing
+from ._permissions import Allow, Ask, Deny, PermissionRequest, Rules
+from ._result import Approval, Result
+from ._retry import Failure, GiveUp, Retry, RetryPolicy
+from ._session import Session
+from ._statistics import Statistics
+from ._subagent import subagent
+from ._supervisor import Supervisor, open_supervisor
+
+__all__ = [
+    "Allow",
+    "Approval",
+    "Ask",
+    "Budget",
+    "Chain",
+    "Closed",
+    "ConversationalChain",
+    "Deny",
+    "Failure",
+    "GiveUp",
+    "Job",
+    "JournalError",
+    "Limits",
+    "Outgoing",
+    "PermissionRequest",
+    "Price",
+    "RateLimit",
+    "Result",
+    "Retry",
+    "RetryPolicy",
+    "Rules",
+    "RunError",
+    "SequentialChain",
+    "Session",
+    "SessionBusy",
+    "Statistics",
+    "Supervisor",
+    "events",
+    "open_supervisor",
+    "subagent",
+]

@@ -1,0 +1,60 @@
+"""Listing and answering approvals. These need only a journal, so any process can do them."""
+
+from ..agents import ConfigError, InvalidValue
+from ..agents._json import plain
+from ..agents._validation import Validator
+from . import _entries as e
+from ._journal import Journal
+from ._permissions import Allow, Deny
+from ._result import Approval, approvals_of, split_approval_id
+
+
+async def pending_approvals(journal: Journal) -> list[Approval]:
+    approvals, after = list[Approval](), ""
+    while page := await journal.sessions("waiting", after):
+        after = page[-1].id
+        records = await journal.read_many([summary.id for summary in page])
+        approvals += [approval for record in records if record for approval in approvals_of(record)]
+    return approvals
+
+
+async def record_decision(journal: Journal, id: str, decision: Allow | Deny) -> str:
+    """Record a person's answer, and return its session's id. Raises `ConfigError`."""
+    if not isinstance(decision, (Allow, Deny)):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError(f"a decision is Allow() or Deny(reason), not {decision!r}")
+    if not isinstance(id, str):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError(f"decide takes an approval's id, not {type(id).__name__}")
+    session_id, position = split_approval_id(id)
+    record = await journal.read(session_id) if session_id and id.isprintable() else None
+    answer, standing = _entry(position, decision), record and record.answers.get(position)
+    if standing is None:
+        open = record and not record.run.cancelling and record.calls.get(position)
+        if not (open and open.asked and open.is_waiting):
+            raise ConfigError(f"no approval {id!r} is pending; list those that are, and use one of their ids")
+        try:
+            if answer.arguments is not None:
+                Validator(open.asked.schema).check(plain(answer.arguments))
+        except InvalidValue as error:
+            raise ConfigError(f"those arguments do not fit {open.call.name}: {error}") from None
+        standing = await journal.post(session_id, answer)
+    assert isinstance(standing, e.Decided)
+    if (standing.allowed, standing.arguments) != (answer.allowed, answer.arguments):
+        was = (
+            "denied"
+            if not standing.allowed
+            else "allowed"
+            if answer.allowed is False
+            else "allowed otherwise"
+        )
+        raise ConfigError(f"approval {id!r} was already {was}, and an answer cannot be changed")
+    return session_id
+
+
+def _entry(position: int, decision: Allow | Deny) -> e.Decided:
+    if isinstance(decision, Deny):
+        return e.Decided(position, False, reason=decision.reason, by_person=True)
+    try:
+        arguments = None if decision.arguments is None else plain({**decision.arguments})
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"Allow takes arguments as a mapping of JSON values: {error}") from None
+    return e.Decided(position, True, arguments, by_person=True)

@@ -1,0 +1,35 @@
+"""The supervisor's errors. The whole tree is drawn in `creche.agents._errors`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..agents import CrecheError
+
+if TYPE_CHECKING:
+    from ._result import Result
+
+
+class JournalError(CrecheError):
+    """The journal cannot be opened, read or written."""
+
+
+class SessionBusy(CrecheError):
+    """The session has another runner, in this process or in another."""
+
+
+class Closed(CrecheError):
+    """The supervisor or pool takes no more work."""
+
+
+class RunError(CrecheError):
+    """A run did not complete. `result` says how far it got."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        result = self.result
+        detail = f": {result.error}" if result.error else ""
+        return f"session {result.session_id!r} ended {result.status} ({result.reason}){detail}"

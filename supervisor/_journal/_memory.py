@@ -1,0 +1,96 @@
+"""No journal: a record lives for as long as someone holds its session or its result."""
+
+import collections
+import heapq
+import weakref
+from collections.abc import Callable, Sequence
+
+import attrs
+import trio
+
+from ...agents import ConfigError
+from .. import _entries as e
+from .._errors import SessionBusy
+from .._record import Record
+from ._interface import Summary, listed_as
+
+MAX_KEPT = 1000
+"""How many records are kept whose last result may have reached nobody: suspended or approved ones."""
+
+
+class MemoryJournal:
+    def __init__(self) -> None:
+        self.on_post: Callable[[str], None] = lambda id: None
+        self._records = weakref.WeakValueDictionary[str, Record]()
+        self._kept = collections.OrderedDict[str, Record]()
+
+    async def claim(self, id: str, *, take_over: bool = False) -> "_Claim":
+        record = self._records.get(id) or self._records.setdefault(id, Record(id))
+        self._refuse_if_busy(record)
+        record.busy = True
+        self._kept.pop(id, None)
+        return _Claim(record, self._keep)
+
+    async def post(self, id: str, entry: e.Post) -> e.Post:
+        if (record := self._records.get(id)) is None:
+            if not isinstance(entry, e.Opened):
+                raise ConfigError(f"there is no session {id!r}; it may have been forgotten")
+            self._records[id] = self._opened_last = record = Record(id)  # Held until its creator reads it.
+        if isinstance(entry, e.Decided) and entry.position in record.answers:
+            return record.answers[entry.position]
+        record.apply(entry)
+        self.on_post(id)
+        return entry
+
+    async def read(self, id: str) -> Record | None:
+        record, self._opened_last = self._records.get(id), None
+        return record if record and record.opened else None
+
+    async def read_many(self, ids: Sequence[str]) -> Sequence[Record | None]:
+        return [self._records.get(id) for id in ids]
+
+    async def forget(self, id: str) -> None:
+        if record := self._records.get(id):
+            self._refuse_if_busy(record)
+            del self._records[id]
+            self._kept.pop(id, None)
+            for call in record.calls.values():
+                if call.child:
+                    await self.forget(call.child.id)
+
+    async def sessions(
+        self, status: str | None = None, after: str = "", limit: int = 500
+    ) -> Sequence[Summary]:
+        records = [record for record in list(self._records.values()) if record.id > after]
+        listed = (Summary(r.id, *(("running", None) if r.busy else listed_as(r)), None, 0) for r in records)
+        return heapq.nsmallest(limit, (each for each in listed if status in (None, each.status)))
+
+    def _refuse_if_busy(self, record: Record) -> None:
+        if record.busy:
+            raise SessionBusy(f"session {record.id!r} is already running; wait for its result")
+
+    def _keep(self, record: Record) -> None:
+        self._kept[record.id] = record
+        if len(self._kept) > MAX_KEPT:
+            self._kept.popitem(last=False)
+
+
+@attrs.define
+class _Claim:
+    record: Record
+    _keep: Callable[[Record], None]
+
+    @trio.lowlevel.enable_ki_protection
+    def add(self, entry: e.Entry) -> None:
+        self.record.apply(entry)
+
+    async def flush(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+    async def release(self, ended: e.Ended | None = None) -> bool:
+        if ended:
+            self.record.apply(ended)
+            if ended.reason == e.SUSPENDED.reason or self.record.answers:
+                self._keep(self.record)
+        self.record.busy = False
+        return True

@@ -1,0 +1,174 @@
+"""A session's record: what its entries add up to. Pure, and the same with or without a journal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, assert_never
+
+import attrs
+
+from ..agents import Message, ToolCall, Usage
+from ..agents._messages import NO_USAGE, unanswered
+from ..agents._replies import call_key
+from . import _entries as e
+
+
+@attrs.define(eq=False)
+class OpenCall:
+    """A call of the last reply, while that reply still lacks a result."""
+
+    position: int
+    call: ToolCall
+    asked: e.Asked | None = None
+    decided: e.Decided | None = None
+    started: e.Started | None = None
+    result: Message | None = None
+    child: Record | None = None
+    """Not recorded: the child session that it runs, once this process has seen it."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.asked is not None and self.decided is None and self.result is None
+
+    @property
+    def rewritten(self) -> dict[str, Any] | None:
+        """The arguments that a hook or a person put in place of the model's."""
+        if self.decided and self.decided.arguments is not None:
+            return self.decided.arguments
+        return dict(self.asked.call.arguments) if self.asked and self.asked.rewritten else None
+
+    def cut_short(self, why: str) -> Message:
+        """The result for a call that will not be finished."""
+        fate = "Its outcome is unknown: it may or may not have taken effect."
+        return self.call.result(
+            f"Error: this call was {why}. {fate if self.started else 'It did not run.'}", is_error=True
+        )
+
+
+@attrs.define(eq=False)
+class Tally:
+    """The latest run. Run 0 is the time before the first."""
+
+    number: int = 0
+    start: int = 0
+    """Where it begins in the conversation."""
+    iterations: int = 0
+    tool_calls: int = 0
+    usage: Usage = NO_USAGE
+    model: str | None = None
+    stop_reason: str | None = None
+    """The last reply's, while that reply ends the conversation."""
+    cancelling: bool = False
+    ended: e.Ended | None = None
+    elapsed: float = 0
+    worked: float = 0
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it is running, or has only paused. Its calls may stay open."""
+        return self.number > 0 and (self.ended is None or is_pause(self.ended))
+
+
+def is_pause(ended: e.Ended) -> bool:
+    return ended.reason in (e.WAITING.reason, e.SUSPENDED.reason, e.OVER_BUDGET.reason)
+
+
+@attrs.define(eq=False)
+class Record:
+    id: str
+    opened: e.Opened | None = None
+    conversation: list[Message] = attrs.Factory(list[Message])
+    mail: Sequence[Message] = ()
+    calls: dict[int, OpenCall] = attrs.Factory(dict[int, OpenCall])
+    """By position. Their results join the conversation together, in call order."""
+    run: Tally = attrs.Factory(Tally)
+    inputs: tuple[tuple[Message, ...], ...] = ()
+    """The first and the latest."""
+    answers: dict[int, e.Decided] = attrs.Factory(dict[int, e.Decided])
+    """What people decided, by position."""
+    busy: bool = False
+    """Not recorded: whether a runner held the session when this was read."""
+    _positions: int = 0
+
+    def apply(self, entry: e.Entry) -> None:
+        run = self.run
+        match entry:
+            case e.Replied():
+                self.conversation.append(entry.message)
+                run.iterations += 1
+                run.usage += entry.usage
+                run.model, run.stop_reason = entry.model, entry.stop_reason
+                self._open(entry.message.tool_calls)
+            case e.Started():
+                self.calls[entry.position].started = entry
+            case e.Answered():
+                self._answer(entry)
+            case e.Opened():
+                if self.opened is None:
+                    self.opened = entry
+                    if entry.messages:
+                        self._begin(entry.messages)
+            case e.Ended():
+                run.ended = entry
+                run.elapsed += entry.elapsed
+                run.worked += entry.worked
+            case e.Began():
+                self._begin(entry.messages)
+            case e.Resumed():
+                run.ended = None
+            case e.Mailed():
+                self.mail = [*self.mail, entry.message]
+            case e.Read():
+                self.conversation += self.mail
+                self.mail, run.stop_reason = (), None
+            case e.Said():
+                self.conversation.append(entry.message)
+                run.stop_reason = None
+            case e.Asked():
+                self.calls[entry.position].asked = entry
+            case e.Decided():
+                if entry.by_person:
+                    self.answers[entry.position] = entry
+                if call := self.calls.get(entry.position):  # A person may answer after a cancel.
+                    call.decided = entry
+            case e.Unstarted():
+                self.calls[entry.position].started = None
+            case e.Cancel():
+                run.cancelling |= entry.run == run.number
+            case _:
+                assert_never(entry)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.opened.metadata if self.opened else {}
+
+    def unanswered(self) -> list[OpenCall]:
+        return [call for call in self.calls.values() if call.result is None]
+
+    def key_of(self, call: OpenCall) -> str:
+        """The call's idempotency key, which is also the id of any child session that it runs."""
+        return call_key(self.opened.token if self.opened else self.id, call.position)
+
+    def _begin(self, messages: tuple[Message, ...]) -> None:
+        self.run = Tally(self.run.number + 1, len(self.conversation))
+        if messages:
+            self.inputs = (*self.inputs[:1], messages)
+            self.conversation += [*self.mail, *messages]  # Mail that came first is read first.
+            self.mail = ()
+            self._open(unanswered(messages))
+
+    def _open(self, calls: Iterable[ToolCall]) -> None:
+        for call in calls:
+            self.calls[self._positions] = OpenCall(self._positions, call)
+            self._positions += 1
+            self.run.tool_calls += 1
+            self.run.stop_reason = None
+
+    def _answer(self, entry: e.Answered) -> None:
+        self.calls[entry.position].result = entry.message
+        if entry.usage is not NO_USAGE:
+            self.run.usage += entry.usage
+        results = [call.result for call in self.calls.values() if call.result]
+        if len(results) == len(self.calls):
+            self.conversation += results
+            self.calls = {}

@@ -1,0 +1,86 @@
+"""What a fleet has done and spent."""
+
+import collections
+from collections.abc import Mapping
+
+import attrs
+
+from ..agents import ConfigError, Usage
+from ..agents._messages import NO_USAGE
+from ._gate import GateStatistics
+from ._limits import Budget, for_model
+
+_WINDOW = 10
+
+
+@attrs.frozen(kw_only=True)
+class Statistics:
+    """A snapshot of one supervisor. The rates are over the last ten seconds."""
+
+    queued: int
+    running: int
+    """Subagents and sessions at a gate included."""
+    waiting: int
+    """Parked for approval."""
+    completed: int
+    limited: int
+    failed: int
+    cancelled: int
+    suspended: int
+    steps: int
+    steps_per_second: float
+    usage: Usage
+    tokens_per_second: float
+    cost: float
+    """By the budget's prices."""
+    retries: int
+    restarts: int
+    abandoned_threads: int
+    gates: tuple[GateStatistics, ...]
+
+
+@attrs.define
+class Ledger:
+    """The running totals behind `Statistics` and the `Budget`. Pure: it is handed the time."""
+
+    budget: Budget
+    began: float
+    steps: int = 0
+    usage: Usage = NO_USAGE
+    cost: float = 0
+    retries: int = 0
+    restarts: int = 0
+    ended: collections.Counter[str] = attrs.Factory(collections.Counter[str])
+    _marks: collections.deque[tuple[float, int, int]] = attrs.Factory(
+        lambda: collections.deque[tuple[float, int, int]](maxlen=_WINDOW + 1)
+    )
+
+    @property
+    def is_spent(self) -> bool:
+        tokens, cost = self.budget.tokens, self.budget.cost
+        return (tokens is not None and self.usage.total_tokens >= tokens) or (
+            cost is not None and self.cost >= cost
+        )
+
+    def check_priced(self, model: str) -> None:
+        prices: Mapping[str, object] = self.budget.prices
+        if self.budget.cost is not None and for_model(prices, model) is None:
+            raise ConfigError(
+                f"the budget has no price for {model}; add prices={{{model!r}: (input, output)}}"
+            )
+
+    def count_step(self, now: float, model: str, usage: Usage) -> None:
+        if not self._marks or now >= self._marks[-1][0] + 1:
+            self._marks.append((now, self.steps, self.usage.total_tokens))
+        self.steps += 1
+        self.usage += usage
+        if self.budget.prices and (price := for_model(self.budget.prices, model)):
+            self.cost += price.cost(usage)
+
+    def rates(self, now: float) -> tuple[float, float]:
+        """Steps and tokens a second."""
+        span = max(1, min(_WINDOW, now - self.began))
+        for at, steps, tokens in self._marks:
+            if at >= now - _WINDOW:
+                return (self.steps - steps) / span, (self.usage.total_tokens - tokens) / span
+        return 0, 0

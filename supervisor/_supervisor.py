@@ -1,0 +1,267 @@
+"""The supervisor: the front door to a fleet."""
+
+import contextlib
+import functools
+import math
+import secrets
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Unpack
+
+import trio
+
+from ..agents import Agent, ConfigError
+from ..agents._agent import output_of
+from ..agents._checks import check_number
+from ..agents._hooks import Hook
+from ..agents._nursery import open_plain_nursery
+from ..agents._threads import abandoned_threads
+from ..agents.providers._connections import Connections
+from . import _entries as e
+from ._approvals import pending_approvals, record_decision
+from ._chains import AgentChain, Chain
+from ._errors import JournalError, SessionBusy
+from ._fleet import Fleet
+from ._journal import Location, open_journal
+from ._limits import Budget, Limits, RateLimit
+from ._map import Jobs, Results, check_jobs
+from ._options import (
+    JOB_OPTIONS,
+    Input,
+    Job,
+    JobOptions,
+    Plan,
+    ShapeHook,
+    check_hook,
+    checked_limits,
+    given,
+    hooks_of,
+)
+from ._permissions import Allow, Deny, PermissionHook
+from ._result import Approval, Result, result_of
+from ._retry import RetryHook, RetryPolicy
+from ._run import Run
+from ._session import Session
+from ._state import SessionState, checked_id, session_for
+from ._statistics import Ledger, Statistics
+from ._verdict import check_input, open_job
+from .events import Event
+
+
+class Supervisor:
+    """Made by `open_supervisor`. A run's failure is a value; only a mistake in the call itself raises."""
+
+    def __init__(self, fleet: Fleet, limits: Limits, retry: RetryHook, shape: ShapeHook | None) -> None:
+        self._fleet, self._plan = fleet, functools.partial(Plan, limits=limits, retry=retry, shape=shape)
+
+    async def run(self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]) -> Result:
+        """Run a session and wait for its result. If the caller is cancelled, the session is suspended.
+
+        A known `id` takes the same input, or none. Its result is returned if it completed, and otherwise
+        it goes on.
+        """
+        job = Job(input, **options)
+        plan = self._plan(agent=agent).with_options(job.options)
+        await trio.lowlevel.checkpoint()
+        return await self._run(session_for(job.options), plan, job, job.options)
+
+    async def spawn(self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]) -> Session:
+        """Start a session as `run` does, and return once it is recorded. Waits while the queue is full."""
+        job, plan = Job(input, **options), self._plan(agent=agent)
+        state = session_for(job.options)
+        await trio.lowlevel.checkpoint()
+        started = await self._start(state, plan.with_options(job.options), job, job.options)
+        if isinstance(started, Run) and not started.is_resumption:
+            self._fleet.nursery.start_soon(started.execute)
+            with trio.CancelScope(shield=True), contextlib.suppress(JournalError, SessionBusy):
+                await started.claim.flush()  # If that fails, so does the run, and its result says why.
+        return Session(self._fleet, state, plan)
+
+    async def create(
+        self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> Session:
+        """An idle session, reattached if its `id` is known. Run options given here hold for all its runs."""
+        job, journal = Job(input, **options), self._fleet.journal
+        plan, state = self._plan(agent=agent).with_options(job.options), session_for(job.options)
+        await trio.lowlevel.checkpoint()
+        self._fleet.check_open()
+        if state.is_new or (record := await journal.read(state.id)) is None:
+            await journal.post(
+                state.id, e.Opened(agent.name, secrets.token_hex(8), state.metadata, None, job.input)
+            )
+            record = await journal.read(state.id)
+        if record:
+            check_input(record, job.input)
+        state.record, state.is_new = record, False
+        return Session(self._fleet, state, plan)
+
+    @contextlib.asynccontextmanager
+    async def map(self, agent: Agent, jobs: Jobs, **options: Unpack[JobOptions]) -> AsyncGenerator[Results]:
+        """Run many jobs, read lazily, and give their results as they finish.
+
+        A job that cannot start gives a failed result. Leaving the block suspends those still running.
+        """
+        fleet, shared = self._fleet, given(options, JOB_OPTIONS - {"id"})
+        plan = self._plan(agent=agent).with_options(shared)
+        check_jobs(jobs)
+        fleet.check_open()
+        fleet.choices_for(plan.agent)
+
+        async def run(job: Job, index: int) -> Result:
+            options = {**shared, **job.options} if shared else job.options
+            state = session_for(options)
+            state.index = index
+            return await self._run(state, plan.with_options(job.options), job, options)
+
+        results = Results(run, fleet.max_sessions + min(fleet.max_queued, max(fleet.max_sessions, 16)))
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(results.feed, jobs, nursery, lambda: fleet.closed)
+            yield results
+            nursery.cancel_scope.cancel()
+
+    def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> Chain:
+        """The agent as a `Chain`."""
+        self._plan(agent=agent).with_options(given(options, JOB_OPTIONS - {"id"}))
+        return AgentChain(functools.partial(self.run, agent, **options))
+
+    async def approvals(self) -> list[Approval]:
+        """The calls that wait for a person, in this supervisor and in any that shares its journal."""
+        await trio.lowlevel.checkpoint()
+        return await pending_approvals(self._fleet.journal)
+
+    async def decide(self, id: str, decision: Allow | Deny) -> None:
+        """Answer an approval. The same answer again changes nothing; a different one raises `ConfigError`."""
+        await trio.lowlevel.checkpoint()
+        await self._fleet.wake(await record_decision(self._fleet.journal, id, decision))
+
+    async def get(self, id: str | int, *, agent: Agent | None = None) -> Result | None:
+        """A session's last result, or `None` if it is unknown, has not run, or is running.
+
+        A typed output is an instance of its type if this process has imported that, or `agent` is given.
+        """
+        await trio.lowlevel.checkpoint()
+        record = await self._fleet.journal.read(id := checked_id(id))
+        if record is None or record.busy or id in self._fleet.live or not record.run.number:
+            return None
+        return result_of(record, output=agent and output_of(agent))
+
+    async def forget(self, id: str | int) -> None:
+        """Delete a session's record, and its subagents'. Raises `SessionBusy` while it runs."""
+        await trio.lowlevel.checkpoint()
+        await self._fleet.journal.forget(id := checked_id(id))
+        self._fleet.unpark(id)
+
+    async def drain(self, timeout: float | None = None) -> None:
+        """Take no more work, wait up to `timeout` for what was taken, and suspend the rest.
+
+        A `map` reads no more input, and suspends at once the jobs that it has not begun.
+        """
+        if timeout is not None:
+            check_number("timeout", timeout, zero=True)
+        self._fleet.closed = True
+        for run in self._fleet.live.values():
+            if run.session.index is not None and run.admitted_at is None and not run.is_resumption:
+                run.stop(e.SUSPENDED)
+        with trio.move_on_after(math.inf if timeout is None else timeout):
+            await self._fleet.wait_idle()
+        await self._fleet.suspend_all()
+        await trio.lowlevel.checkpoint()
+
+    def statistics(self) -> Statistics:
+        fleet, ledger = self._fleet, self._fleet.ledger
+        steps_per_second, tokens_per_second = ledger.rates(trio.current_time())
+        return Statistics(
+            queued=len(fleet.live) - fleet.running,
+            running=fleet.running,
+            waiting=len(fleet.parked),
+            **{
+                name: ledger.ended[name]
+                for name in ("completed", "limited", "failed", "cancelled", "suspended")
+            },
+            steps=ledger.steps,
+            steps_per_second=steps_per_second,
+            usage=ledger.usage,
+            tokens_per_second=tokens_per_second,
+            cost=ledger.cost,
+            retries=ledger.retries,
+            restarts=ledger.restarts,
+            abandoned_threads=abandoned_threads(),
+            gates=tuple(gate.statistics() for gate in fleet.gates.values()),
+        )
+
+    async def _start(
+        self, state: SessionState, plan: Plan, job: Job, options: Mapping[str, Any]
+    ) -> Run | Result:
+        """As `Fleet.start`, but a run that an approval has just resumed is returned, to be joined."""
+        opening = functools.partial(open_job, messages=job.input, rerun=options.get("rerun", False))
+        try:
+            return await self._fleet.start(state, plan, opening)
+        except SessionBusy:
+            if not (run := self._fleet.live.get(state.id)) or not run.is_resumption or not run.session.record:
+                raise
+            check_input(run.session.record, job.input)
+            state.record = run.session.record
+            return run
+
+    async def _run(self, state: SessionState, plan: Plan, job: Job, options: Mapping[str, Any]) -> Result:
+        while isinstance(started := await self._start(state, plan, job, options), Run):
+            if not started.is_resumption:
+                return await started.execute()
+            await started.done.wait()
+            if started.result:
+                return result_of(
+                    started.record, output=output_of(plan.agent), error=started.error, index=state.index
+                )
+        return started
+
+
+@contextlib.asynccontextmanager
+async def open_supervisor(
+    *,
+    max_sessions: int = 1000,
+    max_queued: int = 10_000,
+    limits: Limits | None = None,
+    retry: RetryHook | None = None,
+    permission: PermissionHook | Sequence[PermissionHook] | None = None,
+    journal: Location | None = None,
+    rate_limits: RateLimit | Mapping[str, RateLimit] | None = None,
+    budget: Budget | None = None,
+    shape: ShapeHook | None = None,
+    on_event: Hook[Event, object] | Sequence[Hook[Event, object]] | None = None,
+) -> AsyncGenerator[Supervisor]:
+    """A supervisor, for the length of the block.
+
+    Leaving the block waits for running sessions. An exception or a cancellation suspends them instead,
+    and reaches the caller as it was raised.
+    """
+    check_number("max_sessions", max_sessions, whole=True)
+    check_number("max_queued", max_queued, whole=True, zero=True)
+    limits, retry = checked_limits(limits or Limits()), RetryPolicy() if retry is None else retry
+    check_hook("retry", retry)
+    hooks_of("shape", shape and [shape])
+    if not isinstance(budget, Budget | None):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError(
+            f"budget must be Budget(tokens=...) or Budget(cost=..., prices=...), not {budget!r}"
+        )
+    shared: dict[str, Any] = {
+        "max_sessions": max_sessions,
+        "max_queued": max_queued,
+        "permission": hooks_of("permission", permission),
+        "on_event": hooks_of("on_event", on_event),
+        "rate_limits": _rate_limits(rate_limits),
+    }
+    async with open_journal(journal) as opened, open_plain_nursery() as nursery:
+        fleet = Fleet(nursery, opened, Ledger(budget or Budget(), trio.current_time()), **shared)
+        try:
+            yield Supervisor(fleet, limits, retry, shape)
+            await fleet.wait_idle()
+        finally:
+            await fleet.suspend_all()
+            fleet.is_over = True
+            Connections.current().close_idle()
+
+
+def _rate_limits(given: Any) -> Mapping[str, RateLimit]:
+    table: Any = {} if given is None else {"*": given} if isinstance(given, RateLimit) else given
+    if not hasattr(table, "values") or not all(isinstance(limit, RateLimit) for limit in table.values()):
+        raise ConfigError(f"rate_limits must be RateLimit(...) or {{model: RateLimit(...)}}, not {given!r}")
+    return table

@@ -1,0 +1,92 @@
+"""What a session tells `on_event`, `on_tool_progress` and `Session.stream`. More kinds may come."""
+
+import attrs
+
+from ..agents import Chunk, Message, ProviderError, Reply, Request, ToolCall
+from ._result import Result
+
+
+@attrs.frozen
+class Event:
+    session_id: str
+
+
+@attrs.frozen
+class RunStarted(Event):
+    """A run left the queue. One that resumes starts again."""
+
+    agent: str
+    parent_id: str | None = None
+
+
+@attrs.frozen
+class RunEnded(Event):
+    """A run ended or paused. Any of its calls that has not ended was cut short."""
+
+    result: Result
+
+
+@attrs.frozen
+class ModelCallStarted(Event):
+    """One attempt passed the gate."""
+
+    model: str
+    request: Request = attrs.field(repr=False)
+
+
+@attrs.frozen
+class ModelCallEnded(Event):
+    """One attempt gave a `reply` or an `error`."""
+
+    model: str
+    elapsed: float
+    reply: Reply | None = None
+    error: ProviderError | None = None
+
+
+@attrs.frozen
+class ToolCallStarted(Event):
+    call: ToolCall
+    idempotency_key: str
+
+
+@attrs.frozen
+class ToolCallEnded(Event):
+    """A call has its `result`. One that was denied or malformed ends without having started."""
+
+    call: ToolCall
+    idempotency_key: str
+    result: Message
+
+
+@attrs.frozen
+class Retrying(Event):
+    """A model call, or the tool call `call`, will be made again after `delay`."""
+
+    error: BaseException
+    attempt: int
+    delay: float
+    call: ToolCall | None = None
+
+
+@attrs.frozen
+class Restarting(Event):
+    """The session crashed, and will go on from its record after `delay`."""
+
+    error: Exception
+    attempt: int
+    delay: float
+
+
+@attrs.frozen
+class Streamed(Event):
+    """A piece of a reply. Only `Session.stream` gets these."""
+
+    chunk: Chunk
+
+
+@attrs.frozen
+class Lagged(Event):
+    """The reader of a stream fell behind, and `missed` events were dropped here."""
+
+    missed: int
