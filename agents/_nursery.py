@@ -19,7 +19,7 @@ async def open_plain_nursery() -> AsyncGenerator[trio.Nursery]:
         fatal = group.subgroup((KeyboardInterrupt, SystemExit))
         if not fatal and len(group.exceptions) > 1:
             raise
-        lone = first_leaf(fatal) if fatal else group.exceptions[0]
+        lone = first_leaf(fatal) if fatal else next(iter(group.exceptions))
     else:
         return
     context = lone.__context__
