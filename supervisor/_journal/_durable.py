@@ -185,7 +185,7 @@ class DurableClaim:
         self._written = self._journal.write_soon(self)
 
     async def flush(self) -> None:
-        if self._written and not self._written.is_set():
+        if self._written is not None and not self._written.is_set():
             await self._written.wait()
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._error:
