@@ -1,0 +1,246 @@
+"""The journal in PostgreSQL, in a schema of its own, over one connection.
+
+A runner is alive while its connection holds an advisory lock. The server drops that lock when the process
+dies, or when its machine stops answering keepalives. A restart of the server drops every lock, so a runner
+that has not been seen since has `_GRACE` seconds to come back before its sessions are anyone's.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import random
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from ...agents import ConfigError
+from .._errors import JournalError
+from .._log import warn
+from ._store import SCHEMA, VERSION, Rows
+
+try:
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict
+except ImportError as error:
+    raise ConfigError("a PostgreSQL journal needs psycopg: pip install 'creche[cluster]'") from error
+
+_PATIENCE = 60  # Seconds to wait for a server that has gone away.
+_GRACE = 10
+_CREATING = 0x43524348  # "CRCH": the advisory lock of whoever creates the schema.
+
+# The URL overrides both of these. Either side gives up on a silent peer after 25 seconds.
+_CLIENT = {
+    "application_name": "creche",
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+}
+_SERVER = {
+    "tcp_keepalives_idle": "10",
+    "tcp_keepalives_interval": "5",
+    "tcp_keepalives_count": "3",
+    "tcp_user_timeout": "25s",
+    "idle_in_transaction_session_timeout": "20s",  # A frozen process must not keep its rows locked.
+    "idle_session_timeout": "0",
+}
+_CONFIGURE = """SELECT set_config(name, wanted, false)
+    FROM pg_settings JOIN unnest(?::text[], ?::text[]) AS ours (name, wanted) USING (name)
+    WHERE source <> 'client'"""
+
+_OWN_TABLES = (
+    "CREATE TABLE creche_format (version INTEGER NOT NULL)",
+    f"INSERT INTO creche_format VALUES ({VERSION})",
+    "CREATE TABLE runners (id TEXT PRIMARY KEY, connected TIMESTAMPTZ NOT NULL)",
+)
+_KEY = "('x' || id)::bit(64)::bigint"
+# The parameter is the seconds since this process lost its own connection, as others may have lost theirs.
+_LIVING = f"""SELECT id FROM runners,
+        greatest(pg_postmaster_start_time(), clock_timestamp() - make_interval(secs => ?)) AS upset
+    WHERE connected < upset AND clock_timestamp() < upset + interval '{_GRACE} seconds'
+    OR {_KEY} IN (
+        SELECT classid::bigint << 32 | objid::bigint FROM pg_locks
+        WHERE locktype = 'advisory' AND objsubid = 1)"""
+
+_T = TypeVar("_T")
+
+
+class Postgres:
+    for_update = "FOR UPDATE"
+
+    def __init__(self, url: str, *, create: bool) -> None:
+        self._options = options = _parse(url)
+        place = ":".join(str(options[part]) for part in ("host", "port") if part in options)
+        self.name = f"the journal postgresql://{place}/{options.get('dbname', '')}"
+        self._runner: str | None = None
+        self._announced = False
+        self._lost, self._regained = math.inf, -math.inf
+        try:
+            self._connect()
+        except psycopg.Error as error:
+            raise JournalError(
+                f"cannot open {self.name} ({self._describe(error)}); check the URL, and that the server runs"
+            ) from None
+        try:
+            if self.transact(self._is_new, write=False):
+                if not create:
+                    raise JournalError(f"{self.name} does not exist yet; check the database's name")
+                self.transact(self._create, write=True)
+        except BaseException:
+            self._db.close()
+            raise
+
+    def transact(self, work: Callable[[], _T], *, write: bool) -> _T:
+        start = time.monotonic()
+        while True:
+            try:
+                return self._attempt(work, write)
+            except psycopg.Error as error:
+                if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):  # It is a standby now.
+                    self._db.close()
+                if self._db.closed and self._lost == math.inf:
+                    self._lost = time.monotonic()
+                    warn("journal.disconnected", journal=self.name, error=self._describe(error))
+                waited = time.monotonic() - min(start, self._lost)
+                if waited > _PATIENCE or not (self._db.closed or error.sqlstate in ("40001", "40P01")):
+                    raise JournalError(
+                        f"cannot use {self.name} ({self._describe(error)}). No tool has run unrecorded. "
+                        "Check the server, then run again to resume"
+                    ) from None
+                time.sleep(random.uniform(0, min(0.05 + waited, 1)))
+
+    def execute(self, sql: str, values: Sequence[Any] = ()) -> Rows:
+        cursor = self._db.execute(_numbered(sql), [_escape(value) for value in values] or None)
+        return [tuple(map(_unescape, row)) for row in cursor.fetchall()] if cursor.description else []
+
+    def announce(self, runner: str) -> None:
+        self._runner = runner
+        if not self._announced:
+            # Shared, because the server may not yet have noticed that our last connection is dead.
+            self.execute(
+                f"SELECT pg_advisory_lock_shared({_KEY}) FROM (SELECT ?::text AS id) AS me", [runner]
+            )
+            self.execute(f"DELETE FROM runners WHERE id NOT IN ({_LIVING})", [self._since_upset()])
+            self.execute(
+                "INSERT INTO runners VALUES (?, clock_timestamp()) "
+                "ON CONFLICT (id) DO UPDATE SET connected = excluded.connected",
+                [runner],
+            )
+            self._announced = True
+
+    def is_alive(self, runner: str) -> bool:
+        return (runner,) in self.execute(_LIVING, [self._since_upset()])
+
+    def close(self) -> None:
+        with contextlib.suppress(psycopg.Error):
+            if self._runner:
+                self.execute("DELETE FROM runners WHERE id = ?", [self._runner])
+        self._db.close()
+
+    def _attempt(self, work: Callable[[], _T], write: bool) -> _T:
+        if self._db.closed:
+            self._connect()
+            self._regained = time.monotonic()
+        if self._runner and not self._announced:
+            self.announce(self._runner)
+        announced = self._announced
+        self.execute(f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ READ ONLY'}")
+        try:
+            result = work()
+            self.execute("COMMIT")
+        except BaseException:
+            self._announced = announced
+            with contextlib.suppress(psycopg.Error):
+                self.execute("ROLLBACK")
+            raise
+        self._lost = math.inf
+        return result
+
+    def _connect(self) -> None:
+        options: dict[str, Any] = {**_CLIENT, **self._options, "client_encoding": "UTF8"}
+        # Nothing is prepared: statements vary in length, and a plan made for an empty table goes stale.
+        self._db = psycopg.connect(
+            autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **options
+        )
+        self._announced = False
+        try:
+            self.execute(_CONFIGURE, [list(_SERVER), list(_SERVER.values())])
+            self.execute("SET search_path = creche")
+            if self.execute("SHOW synchronous_commit") == [("off",)]:
+                self.execute("SET synchronous_commit = on")
+        except BaseException:
+            self._db.close()
+            raise
+
+    def _since_upset(self) -> float:
+        return min(time.monotonic() - self._regained, 2.0 * _GRACE)
+
+    def _is_new(self) -> bool:
+        """Refuses what is not an empty schema or a journal of this version, before anything is written."""
+        if (encoding := self._db.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            raise JournalError(f"{self.name} is in a {encoding} database; create one with ENCODING 'UTF8'")
+        sql = """SELECT relname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+            WHERE nspname = 'creche'"""
+        if not (tables := {name for (name,) in self.execute(sql)}):
+            return True
+        if "creche_format" not in tables:
+            raise JournalError(
+                f"{self.name} is not a creche journal: its schema `creche` holds other tables; "
+                "name another database"
+            )
+        ((version,),) = self.execute("SELECT max(version) FROM creche.creche_format")
+        if version and version > VERSION:
+            raise JournalError(
+                f"{self.name} has format {version}, and this creche reads {VERSION}; upgrade it"
+            )
+        if not version or not tables >= {"sessions", "entries", "posts", "runners"}:
+            raise JournalError(f"{self.name} is damaged: it lacks a table; restore it from a backup")
+        return False
+
+    def _create(self) -> None:
+        self.execute("SELECT pg_advisory_xact_lock(?, 0)", [_CREATING])
+        if self._is_new():  # Another process may have got there first.
+            if not self.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'creche'"):
+                self.execute("CREATE SCHEMA creche")  # IF NOT EXISTS would need the right to create one.
+            for statement in (*SCHEMA, *_OWN_TABLES):
+                statement = statement.format(serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY")
+                self.execute(statement.replace(" TEXT", ' TEXT COLLATE "C"'))  # Sorted as SQLite sorts.
+
+    def _describe(self, error: psycopg.Error) -> str:
+        text = error.diag.message_primary or str(error)
+        for secret in ("password", "sslpassword"):
+            if password := self._options.get(secret):
+                text = text.replace(str(password), "***")
+        return " ".join(text.split())
+
+
+def _parse(url: str) -> dict[str, Any]:
+    """The driver's own complaints quote the URL, and a misread URL has part of the password for a host."""
+    with contextlib.suppress(psycopg.Error, UnicodeError):
+        options = conninfo_to_dict(url)
+        if not any("@" in str(options.get(part)) for part in ("host", "port", "dbname")):
+            return options
+    raise ConfigError(
+        "the journal's URL is malformed; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+        "and percent-encode any @, /, % or space in the password"
+    )
+
+
+@functools.lru_cache(256)
+def _numbered(sql: str) -> bytes:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode()
+
+
+def _escape(value: Any) -> Any:
+    """PostgreSQL's text has no NUL. This keeps the order of texts, and leaves JSON as it is."""
+    return value.replace("\1", "\1\3").replace("\0", "\1\2") if isinstance(value, str) else value
+
+
+def _unescape(value: Any) -> Any:
+    if isinstance(value, str) and "\1" in value:
+        return value.replace("\1\2", "\0").replace("\1\3", "\1")
+    return value

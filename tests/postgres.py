@@ -1,0 +1,92 @@
+"""A real PostgreSQL server on loopback, and a fresh database in it for each test."""
+
+import contextlib
+import itertools
+import os
+import pwd
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from programs import free_port, program, running
+
+PASSWORD = "hunter2-of-the-tests"
+
+
+class PostgresServer:
+    def __init__(self, folder):
+        self._data, self.port = Path(folder) / "data", free_port()
+        self._running, self._numbers = contextlib.ExitStack(), itertools.count()
+        self._options = {"cwd": folder}
+        secret = Path(folder) / "password"
+        secret.write_text(PASSWORD)
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            self._options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            for path in (folder, secret):
+                os.chown(path, nobody.pw_uid, nobody.pw_gid)
+        command = [program("initdb"), "--pgdata", self._data, "--username", "creche", "--pwfile", secret]
+        command += ["--auth", "scram-sha-256", "--encoding", "UTF8", "--no-locale", "--no-sync"]
+        made = subprocess.run(command, capture_output=True, text=True, **self._options)
+        assert made.returncode == 0, made.stderr
+
+    def start(self):
+        command = [program("postgres"), "-D", self._data, "-p", self.port, "-h", "127.0.0.1", "-k", ""]
+        self.process = self._running.enter_context(
+            running(command, ready=self._accepts, stop=signal.SIGINT, **self._options)
+        )
+
+    def stop(self, *, crash=False):
+        if crash:
+            self.process.send_signal(signal.SIGQUIT)  # No checkpoint: the next start recovers from the log.
+            self.process.wait()
+        self._running.close()
+
+    def url(self, database):
+        return f"postgresql://creche:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self, options=""):
+        """The URL of an empty database."""
+        name = f"test{next(self._numbers)}"
+        execute(self.url("postgres"), f"CREATE DATABASE {name} {options}")
+        return self.url(name)
+
+    def _accepts(self):
+        command = [program("pg_isready"), "-h", "127.0.0.1", "-p", str(self.port), "-U", "creche", "-q"]
+        return subprocess.run(command).returncode == 0
+
+
+def execute(url, sql):
+    """Run SQL as the database's owner, and return its rows."""
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(sql)
+        return cursor.fetchall() if cursor.description else []
+
+
+@contextlib.contextmanager
+def running_postgres():
+    with tempfile.TemporaryDirectory(prefix="creche-postgres-") as folder:
+        server = PostgresServer(folder)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """An empty database, on the server that all tests share."""
+    url = postgres.new_database()
+    yield url
+    execute(postgres.url("postgres"), f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
