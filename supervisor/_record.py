@@ -86,6 +86,9 @@ class Record:
     """The first and the latest."""
     answers: dict[int, e.Decided] = attrs.Factory(dict[int, e.Decided])
     """What people decided, by position."""
+    spent: dict[str, Usage] = attrs.Factory(dict[str, Usage])
+    """By model, in all its runs. What its children spent is in their own records."""
+    children: tuple[str, ...] = ()
     busy: bool = False
     """Not recorded: whether a runner held the session when this was read."""
     _positions: int = 0
@@ -97,10 +100,13 @@ class Record:
                 self.conversation.append(entry.message)
                 run.iterations += 1
                 run.usage += entry.usage
+                self.spent[entry.model] = self.spent.get(entry.model, NO_USAGE) + entry.usage
                 run.model, run.stop_reason = entry.model, entry.stop_reason
                 self._open(entry.message.tool_calls)
             case e.Started():
                 self.calls[entry.position].started = entry
+                if entry.delegated and (key := self.key_of(self.calls[entry.position])) not in self.children:
+                    self.children += (key,)
             case e.Answered():
                 self._answer(entry)
             case e.Opened():
