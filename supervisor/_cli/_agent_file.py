@@ -1,0 +1,230 @@
+"""An agent described in TOML. docs/cli.md lists the keys."""
+
+import fnmatch
+import os
+import re
+import tomllib
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import msgspec
+
+from ...agents import Agent, ConfigError, Tool, toolbox
+from ...agents._checks import suggest
+from ...agents._json import Json, Object, is_array, is_object, loads
+from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Rules
+from .._permissions import PermissionHook
+from .._subagent import Delegate
+from ._imports import resolve
+
+_PLAIN: dict[str, Any] = {
+    "model": str,
+    "name": str,
+    "instructions": str,
+    "temperature": float,
+    "max_tokens": int,
+    "fallbacks": list[str],
+    "extra": Object,
+}
+_KEYS: dict[str, Any] = _PLAIN | {
+    "agent": str,
+    "instructions_file": str,
+    "tools": list[str | Object],
+    "tool_choice": str,
+    "output_schema": str | Object,
+    "mcp": list[Object],
+    "permission": str | Object,
+    **dict.fromkeys(("limits", "retry", "rate_limits", "budget", "prices"), Object),
+}
+_SERVER: dict[str, Any] = {
+    **dict.fromkeys(("url", "cwd", "prefix"), str),
+    **dict.fromkeys(("command", "only", "idempotent"), list[str]),
+    **dict.fromkeys(("env", "headers"), dict[str, str]),
+    **dict.fromkeys(("timeout", "connect_timeout"), float),
+    "trust_hints": bool,
+}
+_PERMISSION: dict[str, Any] = {"hook": str, **dict.fromkeys(("allow", "ask", "deny"), str | list[str])}
+
+
+def read_agent_file(path: Path, overrides: Object) -> Object:
+    """The parts of a `Setup`, with `budget` and `prices` as tables. `overrides` beat the agent's own keys."""
+    text, folder = _read(path), path.parent
+    try:
+        table = _checked(tomllib.loads(text), _KEYS, "")
+        limits = {name: None if value is False else value for name, value in table.get("limits", {}).items()}
+        return {
+            "agent": _agent(table, folder, overrides),
+            "tool_choice": table.get("tool_choice"),
+            "servers": [_server(each, folder) for each in table.get("mcp", ())],
+            "limits": _build(Limits, limits, "limits"),
+            "retry": _build(RetryPolicy, table.get("retry", {}), "retry"),
+            "permission": _permission(table.get("permission", {}), folder),
+            "rate_limits": _by_model(RateLimit, table.get("rate_limits", {}), "rate_limits"),
+            "budget": _checked(table.get("budget", {}), {"cost": float, "tokens": int}, "budget"),
+            "prices": _by_model(Price, table.get("prices", {}), "prices"),
+        }
+    except (ConfigError, tomllib.TOMLDecodeError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def agent_at(reference: str, folder: Path) -> Agent:
+    found = resolve(f"{reference}:agent" if reference.endswith(".py") else reference, folder)
+    if not isinstance(found, Agent):
+        raise ConfigError(f"{reference} must be an Agent, not {type(found).__name__}")
+    return found
+
+
+def hook_at(reference: str, folder: Path) -> PermissionHook:
+    found: Any = resolve(reference, folder)
+    if not hasattr(found, "__call__"):  # noqa: B004
+        raise ConfigError(f"{reference} must be a permission hook, not {type(found).__name__}")
+    return found
+
+
+def check_rules(hooks: Sequence[PermissionHook], agent: Agent) -> None:
+    """A misspelt name in `ask` or `deny` would let its tool run unchecked."""
+    names = set(_tool_names(agent))
+    for rules in (hook for hook in hooks if isinstance(hook, Rules)):
+        for pattern in (*rules.allow, *rules.ask, *rules.deny):
+            if pattern != "*" and not fnmatch.filter(names, pattern):
+                raise ConfigError(f"the permission rule {pattern!r} fits no tool; {suggest(pattern, names)}")
+
+
+def _tool_names(agent: Agent) -> Iterator[str]:
+    for tool in agent.tools:
+        yield tool.name
+        if isinstance(tool.function, Delegate):
+            yield from _tool_names(tool.function.agent)
+
+
+def _agent(table: Object, folder: Path, overrides: Object) -> Agent:
+    base = agent_at(table["agent"], folder) if "agent" in table else None
+    fields = {name: table[name] for name in _PLAIN if name in table}
+    if "instructions_file" in table:
+        if "instructions" in table:
+            raise ConfigError("give instructions or instructions_file, not both")
+        fields["instructions"] = _read(folder / table["instructions_file"])
+    if "output_schema" in table:
+        fields["output_type"] = _output_type(table["output_schema"], folder)
+    tools = [tool for entry in table.get("tools", ()) for tool in _tools(entry, folder)]
+    fields |= overrides
+    if base:
+        return attrs.evolve(base, tools=[*base.tools, *tools], **fields)
+    if "model" not in fields:
+        raise ConfigError('it names no model; add a line such as model = "anthropic:claude-sonnet-4-5"')
+    return Agent(tools=tools, **fields)
+
+
+def _tools(entry: Json, folder: Path) -> Sequence[Any]:
+    if is_object(entry):
+        _checked(entry, {"project_tools": str}, "tools")
+        return [tool for path in entry.values() for tool in toolbox.project_tools(folder / path)]
+    if entry == "calculator":
+        return [toolbox.calculator]
+    if ":" not in entry:
+        raise ConfigError(
+            f'there is no tool {entry!r}; write "file.py:name", "module:name", "calculator" '
+            'or { project_tools = "folder" }'
+        )
+    found = resolve(entry, folder)
+    tools: Sequence[Any] = found if type(found) in (list, tuple) else [found]
+    if not all(isinstance(tool, Tool) or callable(tool) for tool in tools):
+        raise ConfigError(f"{entry} must be a function, a Tool or a list of them")
+    return tools
+
+
+def _output_type(given: Json, folder: Path) -> Any:
+    if is_object(given):
+        return given
+    if not given.lower().endswith(".json"):
+        return resolve(given, folder)
+    text = _read(folder / given)
+    try:
+        return loads(text)
+    except ValueError as error:
+        raise ConfigError(f"{given} is not JSON: {error}") from None
+
+
+def _server(table: Object, folder: Path) -> Object:
+    server: Object = _expanded(_checked(table, _SERVER, "[mcp]"))
+    return server | {"cwd": folder.resolve() / server.get("cwd", "")} if "command" in server else server
+
+
+def _expanded(value: Json) -> Json:
+    """With environment variables in place of `${NAME}`, so that keys stay out of the file."""
+    if is_object(value):
+        return {name: _expanded(each) for name, each in value.items()}
+    if is_array(value):
+        return list(map(_expanded, value))
+    try:
+        return (
+            re.sub(r"\$\{(\w+)\}", lambda found: os.environ[found[1]], value) if type(value) is str else value
+        )
+    except KeyError as error:
+        raise ConfigError(f"[[mcp]] needs the environment variable {error.args[0]}; set it") from None
+
+
+def _permission(given: Json, folder: Path) -> list[PermissionHook]:
+    rules = _checked(given, _PERMISSION, "permission") if is_object(given) else {"hook": given}
+    hooks = [hook_at(rules.pop("hook"), folder)] if "hook" in rules else []
+    return [Rules(**rules), *hooks] if rules else hooks
+
+
+def _by_model(kind: type, table: Object, where: str) -> Object:
+    """A table's own keys hold for every model, and each table within it for the model that it names."""
+    shared = {name: value for name, value in table.items() if not is_object(value)}
+    named = {name: _build(kind, it, f'{where}."{name}"') for name, it in table.items() if is_object(it)}
+    return named | {"*": _build(kind, shared, where)} if shared else named
+
+
+def _build(kind: type, table: Object, where: str) -> Any:
+    fields = {name: field for name, field in attrs.fields_dict(kind).items() if field.init}
+    _check_names(table, fields, where)
+    try:
+        for name, field in fields.items():
+            if field.default is attrs.NOTHING and name not in table:
+                raise ConfigError(f"{name} is missing")
+        return kind(**table)
+    except ConfigError as error:
+        raise ConfigError(f"[{where}] {error}") from None
+
+
+def _checked(table: Object, kinds: Object, where: str) -> Object:
+    _check_names(table, kinds, where)
+    for name, value in table.items():
+        try:
+            msgspec.convert(value, kinds[name])
+        except msgspec.ValidationError as error:
+            why = str(error).replace("`", "").replace("object", "table").replace("$", name).lower()
+            raise ConfigError(f"{f'[{where}] ' * bool(where)}{name} has the wrong type: {why}") from None
+    return table
+
+
+def _check_names(table: Object, known: Collection[str], where: str) -> None:
+    for name in (name for name in table if name not in known):
+        homes = [home for home, kind in _TABLES.items() if name in attrs.fields_dict(kind)]
+        if name in _KEYS:
+            remedy = "move it above the first [table]"
+        else:
+            remedy = f"move it under [{homes[0]}]" if homes else suggest(name, known)
+        raise ConfigError(f"there is no key {name!r}{f' in [{where}]' * bool(where)}; {remedy}")
+
+
+_TABLES: dict[str, type] = {
+    "limits": Limits,
+    "retry": RetryPolicy,
+    "rate_limits": RateLimit,
+    "budget": Budget,
+}
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8; save it again as that") from None

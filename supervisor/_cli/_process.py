@@ -1,0 +1,72 @@
+"""What is an application's to set and never a library's: logging, signals and the process's limits."""
+
+import collections
+import contextlib
+import gc
+import resource
+import signal
+import time
+from collections.abc import Callable, MutableMapping
+from typing import Any, NoReturn
+
+import structlog
+import trio
+
+from ._terminal import as_json, one_line, say
+
+COMPLETED, FELL_SHORT, BAD_USAGE, WAITING, INTERRUPTED = 0, 1, 2, 3, 130
+
+_MAX_FILES = 1 << 20
+_A_MINUTE = 3  # Lines of one event that a person is shown.
+
+
+def prepare_process(*, log_json: bool) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (min(hard, _MAX_FILES), _MAX_FILES, 10_240):  # macOS refuses the hard limit that it states.
+        if 0 <= soft < wanted:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                break
+    gc.set_threshold(20_000)
+    steps = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.format_exc_info,
+    ]
+    last = [structlog.processors.TimeStamper("iso"), _write_json] if log_json else [_PlainLog()]
+    structlog.configure(processors=[*steps, *last])
+
+
+async def watch_signals(
+    on_signal: Callable[[signal.Signals], None], task_status: trio.TaskStatus = trio.TASK_STATUS_IGNORED
+) -> None:
+    """Report Ctrl-C, SIGTERM and a closed terminal, unless `nohup` asked to outlive that."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hangup) as signals:
+        task_status.started()
+        async for number in signals:
+            on_signal(signal.Signals(number))
+
+
+def _write_json(_logger: object, _method: str, fields: MutableMapping[str, Any]) -> NoReturn:
+    say(as_json(fields))
+    raise structlog.DropEvent
+
+
+class _PlainLog:
+    """A few lines of each event a minute. Failures are left to the command, which reports them itself."""
+
+    def __init__(self) -> None:
+        self._minute, self._seen = 0.0, collections.Counter[str]()
+
+    def __call__(self, _logger: object, _method: str, fields: MutableMapping[str, Any]) -> NoReturn:
+        event, level = one_line(fields.pop("event", "")), fields.pop("level")
+        if time.monotonic() >= self._minute:
+            self._minute, self._seen = time.monotonic() + 60, collections.Counter[str]()
+        self._seen[event] += 1
+        if event != "session.failed" and level != "debug" and self._seen[event] <= _A_MINUTE:
+            trace = str(fields.pop("traceback", "") or fields.pop("exception", ""))
+            facts = " ".join(f"{name}={one_line(value)}" for name, value in fields.items())
+            more = " (no more of these for a minute)" * (self._seen[event] == _A_MINUTE)
+            say(f"{level}: {event} {facts}{more}\n{trace}".rstrip())
+        raise structlog.DropEvent

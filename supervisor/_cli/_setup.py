@@ -1,0 +1,109 @@
+"""An agent and all that supervises it, as AGENT and the flags describe them."""
+
+import contextlib
+import re
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from ...agents import Agent, ConfigError, Tool
+from ...agents._agent import providers_of
+from ...agents._model import info_of
+from .. import Budget, Limits, Price, RateLimit, RetryPolicy
+from .._limits import for_model
+from .._permissions import PermissionHook
+from ._agent_file import agent_at, check_rules, hook_at, read_agent_file
+
+_BUDGET = re.compile(r"\$?(\d+\.?\d*|\.\d+)|(\d+\.?\d*) ?([km]?) ?(?:tokens?)?", re.IGNORECASE)
+
+
+@attrs.frozen(kw_only=True)
+class Setup:
+    agent: Agent
+    """Without the tools of its MCP servers, which `open_agent` adds."""
+    tool_choice: str | None = None
+    servers: Sequence[Mapping[str, Any]] = ()
+    limits: Limits = attrs.Factory(Limits)
+    retry: RetryPolicy = attrs.Factory(RetryPolicy)
+    permission: Sequence[PermissionHook] = ()
+    rate_limits: Mapping[str, RateLimit] | None = None
+    budget: Budget = attrs.Factory(Budget)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `open_supervisor`."""
+        names = ("limits", "retry", "permission", "rate_limits", "budget")
+        return {name: getattr(self, name) for name in names}
+
+    def check_models(self) -> None:
+        """Raises `ConfigError` if a model has no key, or no price under a cap on money."""
+        for name in (info_of(provider).name for provider in providers_of(self.agent)):
+            if self.budget.cost is not None and for_model(self.budget.prices, name) is None:
+                raise ConfigError(f"the budget has no price for {name}; add it to [prices], or use --price")
+
+    @contextlib.asynccontextmanager
+    async def open_agent(self) -> AsyncGenerator[Agent]:
+        """The whole agent, with its MCP servers running and its model loaded."""
+        async with contextlib.AsyncExitStack() as stack:
+            agent, tools = self.agent, list[Tool](self.agent.tools)
+            for server in self.servers:
+                from ...agents.mcp import open_mcp_tools
+
+                tools += await stack.enter_async_context(open_mcp_tools(**server))
+            if self.servers or self.tool_choice:
+                agent = attrs.evolve(agent, tools=tools, tool_choice=self.tool_choice or agent.tool_choice)
+            check_rules(self.permission, agent)
+            if prepare := getattr(providers_of(agent)[0], "prepare", None):
+                await prepare()
+            yield agent
+
+
+def load_setup(
+    source: str | None,
+    *,
+    max_iterations: int | None = None,
+    permission: str | None = None,
+    budget: str | None = None,
+    price: str | None = None,
+    **fields: Any,
+) -> Setup:
+    """Read AGENT, and lay the flags over it. `fields` are the agent's own. Raises `ConfigError`."""
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if source is None:
+        parts: dict[str, Any] = {"agent": Agent(**fields)}
+    elif source.lower().endswith(".toml"):
+        parts = read_agent_file(Path(source), fields)
+    elif ":" in source or source.endswith(".py"):
+        parts = {"agent": attrs.evolve(agent_at(source, Path()), **fields)}
+    else:
+        raise ConfigError(f"{source!r} is no agent; name a .toml file, file.py:name or module:name")
+    if max_iterations is not None:
+        parts["limits"] = attrs.evolve(parts.get("limits", Limits()), max_iterations=max_iterations)
+    if permission is not None:
+        parts["permission"] = [hook_at(permission, Path())]
+    caps, prices = parts.pop("budget", {}), parts.pop("prices", {})
+    caps, prices = caps if budget is None else _caps(budget), prices if price is None else _prices(price)
+    if "cost" in caps and not prices:
+        raise ConfigError(
+            "a budget in money needs the model's price for a million tokens: add --price INPUT,OUTPUT "
+            "or [prices] in the agent file. Or cap tokens, as in --budget '2M tokens'"
+        )
+    return Setup(**parts, budget=Budget(**caps, prices=prices))
+
+
+def _caps(text: str) -> dict[str, Any]:
+    if not (found := _BUDGET.fullmatch(text.strip().replace("_", ""))):
+        raise ConfigError(f"--budget is money, such as 12.50, or tokens, such as '2M tokens'; not {text!r}")
+    if found[1]:
+        return {"cost": float(found[1])}
+    return {"tokens": round(float(found[2]) * {"": 1, "k": 1e3, "m": 1e6}[found[3].lower()])}
+
+
+def _prices(text: str) -> dict[str, Price]:
+    try:
+        input, output = map(float, text.split(","))
+        return {"*": Price(input, output)}
+    except ValueError:
+        raise ConfigError(f"--price is INPUT,OUTPUT for a million tokens, as in 3,15; not {text!r}") from None

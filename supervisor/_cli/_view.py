@@ -1,0 +1,130 @@
+"""A batch's progress as people see it: a live view on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Generator, Iterator
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from ._progress import Snapshot
+from ._terminal import is_terminal, one_line
+
+_COLOURS = {
+    "completed": "green",
+    "running": "cyan",
+    "waiting": "yellow",
+    "limited": "magenta",
+    "failed": "red",
+}
+
+
+def can_draw() -> bool:
+    return is_terminal(sys.stderr) and not Console(stderr=True).is_dumb_terminal
+
+
+@contextlib.contextmanager
+def open_view() -> Generator[Callable[[Snapshot], None]]:
+    """Draw on standard error. Whatever else is written to the terminal meanwhile appears above the view."""
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=is_terminal(sys.stdout))
+
+    def draw(snapshot: Snapshot) -> None:
+        with contextlib.suppress(OSError):  # The terminal may close before the batch ends.
+            live.update(render(snapshot), refresh=True)
+
+    live.start()
+    try:
+        yield draw
+    finally:
+        with contextlib.suppress(OSError):
+            live.stop()
+
+
+def render(snapshot: Snapshot) -> RenderableType:
+    done, total = _done(snapshot)
+    top = Table.grid(padding=(0, 2), expand=True)
+    top.add_column(ratio=1)
+    top.add_column(no_wrap=True)
+    top.add_row(ProgressBar(total or 1, done, complete_style="green"), Text(_pace(snapshot)))
+    body = Table.grid(padding=(0, 2), expand=True)
+    body.add_column(style="dim", no_wrap=True, min_width=6)
+    body.add_column(ratio=1)
+    for label, text in _lines(snapshot):
+        body.add_row(label, text)
+    notice = [Text(one_line(snapshot.notice, 400), "bold yellow")] if snapshot.notice else []
+    return Group(_clipped(snapshot.title, "bold"), top, body, *notice)
+
+
+def progress_line(snapshot: Snapshot) -> str:
+    states = ", ".join(f"{count:,} {state}" for state, count in _states(snapshot))
+    return " | ".join(filter(None, (_pace(snapshot), states, spent(snapshot))))
+
+
+def spent(snapshot: Snapshot) -> str:
+    if snapshot.usage is None:
+        return ""
+    tokens = f"{snapshot.usage.total_tokens:,}"
+    tokens += " tokens" if snapshot.max_tokens is None else f" of {snapshot.max_tokens:,} tokens"
+    if snapshot.cost is None:
+        return tokens
+    cap = "" if snapshot.max_cost is None else f" of {_money(snapshot.max_cost)}"
+    return f"{tokens}, {_money(snapshot.cost)}{cap}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def _lines(snapshot: Snapshot) -> Iterator[tuple[str, Text]]:
+    states = (Text(f"{count:,}\xa0{state}", _COLOURS.get(state, "")) for state, count in _states(snapshot))
+    yield "Rows", Text("  ").join(states)
+    if snapshot.usage:
+        yield "Spent", Text(spent(snapshot))
+    if fleet := snapshot.statistics:
+        speed = f"{fleet.steps_per_second:,.1f} steps/s  {fleet.tokens_per_second:,.0f} tokens/s"
+        troubles = {"retries": fleet.retries, "restarts": fleet.restarts, "stuck": fleet.abandoned_threads}
+        yield "Speed", Text(speed + "".join(f"  {name}: {n:,}" for name, n in troubles.items() if n))
+        for gate in fleet.gates[:4]:
+            rate = "no limit" if gate.rate is None else f"{gate.rate:,.1f}/s"
+            facts = f"{rate}  {gate.in_flight:,} in flight  {gate.queued:,} held  breaker {gate.breaker}"
+            yield "Model", Text(one_line(gate.model))
+            yield "", Text(facts, "bold red" if gate.breaker == "open" else "")
+    for number, problem in enumerate(reversed(snapshot.latest)):
+        yield "" if number else "Latest", _clipped(f"{problem.id} {problem.text}", "red")
+
+
+def _states(snapshot: Snapshot) -> list[tuple[str, int]]:
+    counts = dict(snapshot.counts)
+    if "unfinished" in counts:
+        left = counts.pop("unfinished")
+        running = min(left, snapshot.statistics.running) if snapshot.statistics else 0
+        counts |= {"running": running, "to go": left - running}
+    return [(state, count) for state, count in counts.items() if count]
+
+
+def _done(snapshot: Snapshot) -> tuple[int, int]:
+    total = sum(snapshot.counts.values())
+    return total - sum(
+        snapshot.counts.get(s, 0) for s in ("unfinished", "running", "suspended", "idle")
+    ), total
+
+
+def _pace(snapshot: Snapshot) -> str:
+    done, total = _done(snapshot)
+    parts = [f"{done:,}/{total:,} ({100 * done // (total or 1)}%)"]
+    parts += [] if snapshot.elapsed is None else [f"{duration(snapshot.elapsed)} gone"]
+    parts += [] if snapshot.left is None else [f"{duration(snapshot.left)} left"]
+    return "  ".join(parts)
+
+
+def _money(amount: float) -> str:
+    return f"${amount:,.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+
+
+def _clipped(text: str, style: str) -> Text:
+    return Text(one_line(text, 400), style, no_wrap=True, overflow="ellipsis")
