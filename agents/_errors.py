@@ -7,7 +7,7 @@ CrecheError
 ├── ToolError          a tool's message to the model; never retried
 │   └── InvalidValue   arguments or an answer do not fit their schema
 ├── ToolTimeout        a tool ran out of time
-└── JournalError, SessionBusy, RunError, Closed      (in creche.supervisor)
+└── JournalError, SessionBusy, RunError, Closed, ClusterError      (in creche.supervisor)
 ```
 """
 

@@ -18,6 +18,14 @@ class _Entry(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="kind", 
     pass
 
 
+class Placed(_Entry, frozen=True):
+    """The workers of a cluster's task queue run the session, with this agent and these run options."""
+
+    queue: str
+    agent: str
+    options: dict[str, Any] = {}
+
+
 class Opened(_Entry, frozen=True):
     """The session exists. With `messages`, its first run begins too."""
 
@@ -27,6 +35,7 @@ class Opened(_Entry, frozen=True):
     metadata: dict[str, Any] = {}
     parent: str | None = None
     messages: tuple[Message, ...] = ()
+    placed: Placed | None = None
 
 
 class Began(_Entry, frozen=True):
@@ -37,6 +46,9 @@ class Began(_Entry, frozen=True):
 
 class Resumed(_Entry, frozen=True):
     """The last run goes on."""
+
+    worker: str | None = None
+    """The cluster's worker that took it up."""
 
 
 class Mailed(_Entry, frozen=True):
@@ -131,7 +143,9 @@ class Ended(_Entry, frozen=True):
 Post = Opened | Mailed | Decided | Cancel
 """What anyone may add to a record. The rest is for its runner alone."""
 
-Entry = Post | Began | Resumed | Read | Said | Replied | Asked | Started | Unstarted | Answered | Ended
+Entry = (
+    Post | Placed | Began | Resumed | Read | Said | Replied | Asked | Started | Unstarted | Answered | Ended
+)
 
 COMPLETED = Ended("completed")
 WAITING = Ended("waiting", "approval")

@@ -22,6 +22,13 @@ class Closed(CrecheError):
     """The supervisor or pool takes no more work."""
 
 
+class ClusterError(CrecheError):
+    """Temporal cannot be reached, or refuses a request."""
+
+    kind = "temporal"
+    """The `reason` of a job that it kept from starting."""
+
+
 class RunError(CrecheError):
     """A run did not complete. `result` says how far it got."""
 

@@ -72,6 +72,10 @@ class Fleet:
         """It is closed once it takes no more work, and over once its block has ended."""
         self.take_over = False
         """Set by a cluster's worker, for which Temporal has already chosen the runner."""
+        self.resumes_parked = True
+        """Unset by a worker, which leaves that to Temporal."""
+        self.confirm_within: float | None = None
+        """Set by a worker, which may be replaced while paused. See `Claim.confirm`."""
         self._recent_gates = collections.deque[Gate](maxlen=_IDLE_GATES)
         self._roots: dict[str, str] = {}  # From each session that asked, to the parked one that waits.
         self._unfinished: set[Run] = set()

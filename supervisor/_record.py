@@ -62,6 +62,8 @@ class Tally:
     ended: e.Ended | None = None
     elapsed: float = 0
     worked: float = 0
+    workers: int = 0
+    """How many took it up since it last stopped or had a tool call succeed."""
 
     @property
     def is_unfinished(self) -> bool:
@@ -77,6 +79,7 @@ def is_pause(ended: e.Ended) -> bool:
 class Record:
     id: str
     opened: e.Opened | None = None
+    placed: e.Placed | None = None
     conversation: list[Message] = attrs.Factory(list[Message])
     mail: Sequence[Message] = ()
     calls: dict[int, OpenCall] = attrs.Factory(dict[int, OpenCall])
@@ -111,17 +114,20 @@ class Record:
                 self._answer(entry)
             case e.Opened():
                 if self.opened is None:
-                    self.opened = entry
+                    self.opened, self.placed = entry, entry.placed
                     if entry.messages:
                         self._begin(entry.messages)
             case e.Ended():
-                run.ended = entry
+                run.ended, run.workers = entry, 0
                 run.elapsed += entry.elapsed
                 run.worked += entry.worked
             case e.Began():
                 self._begin(entry.messages)
             case e.Resumed():
                 run.ended = None
+                run.workers += entry.worker is not None
+            case e.Placed():
+                self.placed = entry
             case e.Mailed():
                 self.mail = [*self.mail, entry.message]
             case e.Read():
@@ -172,6 +178,8 @@ class Record:
 
     def _answer(self, entry: e.Answered) -> None:
         self.calls[entry.position].result = entry.message
+        if not entry.message.is_error:
+            self.run.workers = 0
         if entry.usage is not NO_USAGE:
             self.run.usage += entry.usage
         results = [call.result for call in self.calls.values() if call.result]

@@ -56,7 +56,7 @@ class Run:
         self.descendants = 0
         self.admitted_at: float | None = None
         self.holds_room = self.holds_slot = self.is_resumption = False
-        self.resumes_itself = True
+        self.resumes_itself = fleet.resumes_parked
         """Whether the fleet resumes it once its approvals are answered."""
         self._scope = trio.CancelScope()
         self._ending: e.Ended | None = None

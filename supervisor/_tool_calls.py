@@ -123,6 +123,8 @@ async def _invoke(run: Run, ready: _Ready, key: str) -> Message:
         session_id=run.id, idempotency_key=key, metadata=run.record.metadata, deps=run.session.deps
     )
     while True:
+        if run.fleet.confirm_within:
+            await run.claim.confirm(run.fleet.confirm_within)
         try:
             return open.call.result(await tool.invoke(arguments, context, run.plan.limits.tool_timeout))
         except TOOL_FAILURES as error:

@@ -30,6 +30,9 @@ class Claim(Protocol):
     async def flush(self) -> None:
         """Wait until all that was added is durable. Raises `JournalError`, or `SessionBusy` if replaced."""
 
+    async def confirm(self, within: float) -> None:
+        """Return once the claim is known to have stood less than `within` seconds ago. Raises as `flush`."""
+
     async def release(self, ended: e.Ended | None = None) -> bool:
         """Flush, add `ended` and give the session up. It cannot be cancelled, and raises as `flush` does.
 

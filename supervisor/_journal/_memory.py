@@ -87,6 +87,9 @@ class _Claim:
     async def flush(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
 
+    async def confirm(self, within: float) -> None:
+        """Nobody can take a session over."""
+
     async def release(self, ended: e.Ended | None = None) -> bool:
         if ended:
             self.record.apply(ended)
