@@ -8,6 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import sniffio
 import trio
 
 if TYPE_CHECKING:
@@ -26,13 +27,42 @@ host_loop: contextvars.ContextVar[asyncio.AbstractEventLoop | None] = contextvar
 _side_loop = trio.lowlevel.RunVar["asyncio.AbstractEventLoop | None"]("creche.side_loop", None)
 
 
+class _Shuttle:
+    """Takes calls from one loop to another, a turn's worth at a time, since waking a thread is costly."""
+
+    def __init__(self, later: Callable[..., object], cross: Callable[..., object]) -> None:
+        self._later, self._cross = later, cross
+        self._calls: list[Callable[[], object]] = []
+
+    def post(self, call: Callable[[], object]) -> None:
+        self._calls.append(call)
+        if len(self._calls) == 1:
+            self._later(self._leave)
+
+    def _leave(self) -> None:
+        calls, self._calls = self._calls, []
+        with contextlib.suppress(RuntimeError):  # The other loop has ended.
+            self._cross(lambda: [call() for call in calls])
+
+
+_shuttles = trio.lowlevel.RunVar["tuple[object, _Shuttle, _Shuttle] | None"]("creche.shuttles", None)
+
+
+def _shuttles_for(loop: asyncio.AbstractEventLoop) -> tuple[_Shuttle, _Shuttle]:
+    """The way to `loop`, and the way back."""
+    if (known := _shuttles.get()) is None or known[0] is not loop:
+        soon = trio.lowlevel.current_trio_token().run_sync_soon
+        known = loop, _Shuttle(soon, loop.call_soon_threadsafe), _Shuttle(loop.call_soon, soon)
+        _shuttles.set(known)
+    return known[1:]
+
+
 async def in_asyncio(function: Callable[[], Awaitable[_T]]) -> _T:
     """Await `function()` on the host's loop, or else on a side loop that lasts as long as `trio.run`."""
-
-    import sniffio
-
     loop = host_loop.get() or _side_loop.get() or _start_side_loop()
-    token, done, context = trio.lowlevel.current_trio_token(), trio.Event(), contextvars.copy_context()
+    if loop.is_closed():
+        raise RuntimeError("the asyncio loop has closed; close the pool before its loop")
+    (there, back), done, context = _shuttles_for(loop), trio.Event(), contextvars.copy_context()
     tasks: list[asyncio.Task[_T]] = []
 
     async def call() -> _T:
@@ -45,24 +75,23 @@ async def in_asyncio(function: Callable[[], Awaitable[_T]]) -> _T:
     def finished(task: asyncio.Task[_T]) -> None:
         if not task.cancelled():
             task.exception()  # Seen, so that asyncio does not log it when nobody waits any more.
-        with contextlib.suppress(trio.RunFinishedError):
-            token.run_sync_soon(done.set)
+        back.post(done.set)
 
     def start() -> None:
         tasks.append(loop.create_task(call(), context=context))
         tasks[0].add_done_callback(finished)
 
-    loop.call_soon_threadsafe(start)
+    there.post(start)
     try:
         await done.wait()
     except BaseException:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        if not loop.is_closed():
+            there.post(lambda: tasks[0].cancel())
             with trio.move_on_after(_GRACE, shield=True):
                 await done.wait()
         raise
     if tasks[0].cancelled():
-        raise RuntimeError("its asyncio task was cancelled")
+        raise RuntimeError("its asyncio task was cancelled, so its outcome is unknown")
     return tasks[0].result()
 
 

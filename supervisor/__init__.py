@@ -1,5 +1,7 @@
 """Many sessions over time: the supervisor, and what is set on it or comes out of it."""
 
+from typing import TYPE_CHECKING
+
 from . import events
 from ._chains import Chain, ConversationalChain, SequentialChain
 from ._errors import Closed, JournalError, RunError, SessionBusy
@@ -13,10 +15,25 @@ from ._statistics import Statistics
 from ._subagent import subagent
 from ._supervisor import Supervisor, open_supervisor
 
+if TYPE_CHECKING:
+    from ._pools import AsyncioPool, AsyncioSession, Pool, PoolSession
+else:
+
+    def __getattr__(name: str) -> object:
+        """The pools load when they are first named, since asyncio is slow to import."""
+        if name not in ("AsyncioPool", "AsyncioSession", "Pool", "PoolSession"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _pools
+
+        return getattr(_pools, name)
+
+
 __all__ = [
     "Allow",
     "Approval",
     "Ask",
+    "AsyncioPool",
+    "AsyncioSession",
     "Budget",
     "Chain",
     "Closed",
@@ -29,6 +46,8 @@ __all__ = [
     "Limits",
     "Outgoing",
     "PermissionRequest",
+    "Pool",
+    "PoolSession",
     "Price",
     "RateLimit",
     "Result",

@@ -1,0 +1,212 @@
+"""`AsyncioPool`: the supervisor for asyncio."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+import outcome
+
+from ...agents import Agent, ConfigError
+from .._chains import Chain
+from .._errors import Closed
+from .._options import Input, Job, JobOptions
+from .._result import Result
+from .._session import Session
+from .._supervisor import Supervisor, open_supervisor
+from ._bridge import Bridge, pool_options
+from ._handles import Block, Handle, Reader, SessionHandle, SupervisorHandle, bind, signature_of
+from ._map import open_map
+
+_P = ParamSpec("_P")
+_S = TypeVar("_S")
+_T = TypeVar("_T")
+
+
+async def _wait(bridge: Bridge, function: Callable[[], Awaitable[_T]], *, is_work: bool = True) -> _T:
+    """Wait for a call. If the wait is cancelled, the call is too, and unwinds."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    answers: list[outcome.Outcome[_T]] = []
+
+    def deliver(answer: outcome.Outcome[_T]) -> None:
+        answers.append(answer)
+        _post(loop, done.set)
+
+    cancel = bridge.start(function, deliver, is_work=is_work)
+    try:
+        await done.wait()
+    except asyncio.CancelledError:
+        cancel()
+        await done.wait()
+        raise
+    return answers.pop().unwrap()
+
+
+def _post(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: object) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(function, *args)
+
+
+def _method(
+    method: Callable[Concatenate[_S, _P], Awaitable[_T]],
+) -> Callable[Concatenate[Handle[_S], _P], Coroutine[Any, Any, _T]]:
+    @functools.wraps(method)
+    async def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> _T:
+        return await _wait(*bind(self, method, *args, **options))
+
+    return call
+
+
+def _session_method(
+    method: Callable[Concatenate[_S, _P], Awaitable[Session]],
+) -> Callable[Concatenate[Handle[_S], _P], Coroutine[Any, Any, "AsyncioSession"]]:
+    @functools.wraps(method)
+    async def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> AsyncioSession:
+        bridge, function = bind(self, method, *args, **options)
+        return AsyncioSession(bridge, await _wait(bridge, function))
+
+    return call
+
+
+def _block_method(
+    method: Callable[Concatenate[_S, _P], AbstractAsyncContextManager[AsyncIterator[_T]]],
+) -> Callable[Concatenate[Handle[_S], _P], AbstractAsyncContextManager[AsyncIterator[_T]]]:
+    @functools.wraps(method)
+    @contextlib.asynccontextmanager
+    async def call(
+        self: Handle[_S], /, *args: _P.args, **options: _P.kwargs
+    ) -> AsyncGenerator[AsyncIterator[_T]]:
+        bridge, open = bind(self, method, *args, **options)
+        block = Block(bridge, open)
+        try:
+            yield _Items(bridge, await _wait(bridge, block.enter))
+        finally:
+            with contextlib.suppress(Closed):
+                await _wait(bridge, block.leave, is_work=False)
+
+    return call
+
+
+class _Items(Reader[_T]):
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> _T:
+        while (item := self._pop()) is None:
+            await _wait(self._bridge, self._fetch, is_work=False)
+        return item.unwrap()
+
+
+class AsyncioSession(SessionHandle):
+    """A `Session` for asyncio."""
+
+    send = _method(Session.send)
+    run = _method(Session.run)
+    step = _method(Session.step)
+    result = _method(Session.result)
+    cancel = _method(Session.cancel)
+    stream = _block_method(Session.stream)
+
+
+class _Chain(Handle[Chain]):
+    async def invoke(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return await _wait(self._bridge, functools.partial(self._target.invoke, values))
+
+
+class AsyncioPool(SupervisorHandle):
+    """A supervisor on a background thread, for asyncio. It takes the options of `open_supervisor`.
+
+    `async def` tools, and all hooks and callbacks, run on the loop that entered it. Leaving its block waits
+    for running sessions; an exception or a cancellation suspends them instead.
+    """
+
+    @signature_of(open_supervisor)
+    def __init__(self, **options: Any) -> None:
+        self._options, self._is_open = pool_options(options), False
+
+    if not TYPE_CHECKING:  # Checkers would let any name pass.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("_bridge", "_target"):
+                raise Closed("this pool is not open yet; use it inside `async with pool:`")
+            return object.__getattribute__(self, name)
+
+    run = _method(Supervisor.run)
+    spawn = _session_method(Supervisor.spawn)
+    create = _session_method(Supervisor.create)
+    map = _block_method(open_map)
+    approvals = _method(Supervisor.approvals)
+    decide = _method(Supervisor.decide)
+    get = _method(Supervisor.get)
+    forget = _method(Supervisor.forget)
+    drain = _method(Supervisor.drain)
+
+    def submit(
+        self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> asyncio.Future[Result]:
+        """Start a `run`, and return its future. Cancelling that suspends the session."""
+        job, loop = Job(input, **options), asyncio.get_running_loop()
+        bridge, run = bind(self, Supervisor.run, agent, job.input or None, **job.options)
+        future: asyncio.Future[Result] = loop.create_future()
+
+        def settle(answer: outcome.Outcome[Result]) -> None:
+            if future.cancelled():
+                return
+            if isinstance(answer, outcome.Error):
+                future.set_exception(answer.error)
+            else:
+                future.set_result(answer.unwrap())
+
+        cancel = bridge.start(run, lambda answer: _post(loop, settle, answer))
+        future.add_done_callback(lambda _: future.cancelled() and cancel())
+        return future
+
+    def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> Chain:
+        """The agent as a `Chain` for asyncio."""
+        bridge, make = bind(self, Supervisor.chain, agent, **options)
+        return _Chain(bridge, make())
+
+    async def enter(self, manager: AbstractAsyncContextManager[_T]) -> _T:
+        """Enter a Trio context manager, such as `open_mcp_tools(...)`, until the last session has ended."""
+        return await _wait(self._bridge, Block(self._bridge, lambda: manager).enter_for_good)
+
+    async def close(self, *, suspend: bool = False) -> None:
+        """Take no more work, wait for running sessions or else `suspend` them, and end the thread.
+
+        Called by one of the pool's own tools, hooks or callbacks, it does not wait.
+        """
+        if not self._is_open or (bridge := self._bridge).is_forked:
+            return
+        bridge.close(suspend=suspend)
+        if bridge.is_inside:
+            return
+        try:
+            await asyncio.wrap_future(bridge.ended)
+        except asyncio.CancelledError:
+            bridge.close(suspend=True)
+            await asyncio.wrap_future(bridge.ended)
+            raise
+        finally:
+            self._is_open = False
+            if bridge.ended.done():
+                bridge.thread.join()
+
+    async def __aenter__(self) -> Self:
+        if self._is_open:
+            raise ConfigError("this pool is already open; enter it once, and share it")
+        bridge, self._is_open = Bridge(self._options, asyncio.get_running_loop()), True
+        try:
+            await asyncio.wrap_future(bridge.opened)
+        except BaseException:
+            self._is_open = False
+            bridge.close(suspend=True)
+            if bridge.opened.done() and bridge.opened.exception():
+                bridge.thread.join()
+            raise
+        self._bridge, self._target = bridge, bridge.supervisor
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self.close(suspend=kind is not None)

@@ -1,0 +1,218 @@
+"""`Pool`: the supervisor for code that blocks."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+import outcome
+import trio
+
+from ...agents import Agent
+from ...agents._threads import in_thread
+from .._chains import Chain
+from .._errors import Closed
+from .._options import Input, Job, JobOptions
+from .._result import Result
+from .._session import Session
+from .._supervisor import Supervisor, open_supervisor
+from ._bridge import Bridge, pool_options, wait_for
+from ._handles import Block, Handle, Reader, SessionHandle, SupervisorHandle, bind, signature_of
+from ._map import open_map
+
+_P = ParamSpec("_P")
+_S = TypeVar("_S")
+_T = TypeVar("_T")
+
+
+def _method(
+    method: Callable[Concatenate[_S, _P], Awaitable[_T]],
+) -> Callable[Concatenate[Handle[_S], _P], _T]:
+    @functools.wraps(method)
+    def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> _T:
+        bridge, function = bind(self, method, *args, **options)
+        return bridge.wait(function)
+
+    return call
+
+
+def _session_method(
+    method: Callable[Concatenate[_S, _P], Awaitable[Session]],
+) -> Callable[Concatenate[Handle[_S], _P], "PoolSession"]:
+    @functools.wraps(method)
+    def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> PoolSession:
+        bridge, function = bind(self, method, *args, **options)
+        return PoolSession(bridge, bridge.wait(function))
+
+    return call
+
+
+def _block_method(
+    method: Callable[Concatenate[_S, _P], AbstractAsyncContextManager[AsyncIterator[_T]]],
+) -> Callable[Concatenate[Handle[_S], _P], AbstractContextManager[Iterator[_T]]]:
+    @functools.wraps(method)
+    @contextlib.contextmanager
+    def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> Generator[Iterator[_T]]:
+        bridge, open = bind(self, method, *args, **options)
+        block = Block(bridge, open)
+        try:
+            yield _Items(bridge, bridge.wait(block.enter))
+        finally:
+            with contextlib.suppress(Closed):
+                bridge.wait(block.leave, is_work=False)
+
+    return call
+
+
+class _Items(Reader[_T]):
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> _T:
+        while (item := self._pop()) is None:
+            self._bridge.wait(self._fetch, is_work=False)
+        try:
+            return item.unwrap()
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+class PoolSession(SessionHandle):
+    """A `Session` whose methods block."""
+
+    send = _method(Session.send)
+    run = _method(Session.run)
+    step = _method(Session.step)
+    result = _method(Session.result)
+    cancel = _method(Session.cancel)
+    stream = _block_method(Session.stream)
+
+
+class PoolChain(Handle[Chain]):
+    """A `Chain` whose `invoke` blocks."""
+
+    is_blocking = True
+
+    def invoke(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return self._bridge.wait(functools.partial(self._target.invoke, values))
+
+
+class Pool(SupervisorHandle):
+    """A supervisor on a background thread. It takes the options of `open_supervisor`.
+
+    Its methods block, and any thread may call them. Hooks and callbacks written with `def` run in threads.
+    Leaving its `with` block waits for running sessions; an exception, or Ctrl-C, suspends them instead.
+    """
+
+    @signature_of(open_supervisor)
+    def __init__(self, **options: Any) -> None:
+        options = pool_options(options)
+        self._bridge = bridge = Bridge(options, None)
+        try:
+            wait_for(bridge.opened)
+        except BaseException:
+            bridge.close(suspend=True)
+            raise
+        if bridge.opened.exception():
+            bridge.thread.join()
+        bridge.opened.result()
+        self._target = bridge.supervisor
+        self._room = threading.Semaphore(options["max_sessions"] + options["max_queued"])
+
+    run = _method(Supervisor.run)
+    spawn = _session_method(Supervisor.spawn)
+    create = _session_method(Supervisor.create)
+    map = _block_method(open_map)
+    approvals = _method(Supervisor.approvals)
+    decide = _method(Supervisor.decide)
+    get = _method(Supervisor.get)
+    forget = _method(Supervisor.forget)
+    drain = _method(Supervisor.drain)
+
+    def submit(
+        self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> Future[Result]:
+        """Start a `run`, and return its future. Cancelling that suspends the session.
+
+        It waits while `max_sessions + max_queued` futures are unfinished.
+        """
+        job = Job(input, **options)
+        bridge, run = bind(self, Supervisor.run, agent, job.input or None, **job.options)
+        bridge.check_process()
+        has_room = self._room.acquire(blocking=not bridge.is_inside)  # A tool may be what it waits for.
+        release = self._room.release if has_room else lambda: None
+        try:
+            return _RunFuture(bridge, run, release)
+        except Closed:
+            release()
+            raise
+
+    def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> PoolChain:
+        """The agent as a chain whose `invoke` blocks."""
+        bridge, make = bind(self, Supervisor.chain, agent, **options)
+        return PoolChain(bridge, make())
+
+    def enter(self, manager: AbstractAsyncContextManager[_T]) -> _T:
+        """Enter a Trio context manager, such as `open_mcp_tools(...)`, until the last session has ended."""
+        return self._bridge.wait(Block(self._bridge, lambda: manager).enter_for_good)
+
+    def close(self, *, suspend: bool = False) -> None:
+        """Take no more work, wait for running sessions or else `suspend` them, and end the thread.
+
+        Called by one of the pool's own tools, hooks or callbacks, it does not wait.
+        """
+        bridge = self._bridge
+        if bridge.is_forked:
+            return
+        bridge.close(suspend=suspend)
+        if bridge.is_inside:
+            return
+        try:
+            wait_for(bridge.ended)
+        except BaseException:
+            bridge.close(suspend=True)
+            wait_for(bridge.ended)
+            raise
+        bridge.thread.join()
+        bridge.ended.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(suspend=kind is not None)
+
+
+class _RunFuture(Future[Result]):
+    """It stays pending while it runs, so that it can be cancelled. No callback runs on the pool's loop."""
+
+    def __init__(
+        self, bridge: Bridge, run: Callable[[], Awaitable[Result]], done: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self._guard, self._has_callbacks, self._done = threading.Lock(), False, done
+        cancel = bridge.start(run, self._deliver)
+        super().add_done_callback(lambda future: future.cancelled() and cancel())
+
+    def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
+        with self._guard:
+            self._has_callbacks = True
+        super().add_done_callback(fn)
+
+    async def _deliver(self, answer: outcome.Outcome[Result]) -> None:
+        self._done()
+        with self._guard:
+            if not self._has_callbacks:
+                return self._settle(answer)
+        with trio.CancelScope(shield=True):
+            return await in_thread(functools.partial(self._settle, answer))
+
+    def _settle(self, answer: outcome.Outcome[Result]) -> None:
+        if self.set_running_or_notify_cancel():
+            if isinstance(answer, outcome.Error):
+                self.set_exception(answer.error)
+            else:
+                self.set_result(answer.unwrap())

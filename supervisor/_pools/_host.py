@@ -1,0 +1,54 @@
+"""Users' hooks and callbacks, sent off the Trio loop: to the host's asyncio loop, or else to a thread."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from ...agents._asyncio import in_asyncio
+from ...agents._hooks import call_hook
+from ...agents._threads import in_thread
+from .._options import Job
+from .._permissions import Rules
+from .._retry import RetryPolicy
+
+
+def hosted_options(options: Mapping[str, Any], loop: object) -> dict[str, Any]:
+    """The same options, for a host that has this asyncio `loop`, or none."""
+    return {name: _hosted(value, loop) if _takes_hooks(name) else value for name, value in options.items()}
+
+
+def hosted_job(job: Any, loop: object) -> Any:
+    if isinstance(job, Job) and any(map(_takes_hooks, job.options)):
+        return Job(job.input or None, **hosted_options(job.options, loop))
+    return job
+
+
+def _takes_hooks(name: str) -> bool:
+    return name.startswith("on_") or name in ("permission", "retry", "shape")
+
+
+def _hosted(hook: Any, loop: object) -> Any:
+    if isinstance(hook, (list, tuple)):
+        return [_hosted(each, loop) for each in hook]  # pyright: ignore[reportUnknownVariableType]
+    if not callable(hook) or _never_blocks(hook):  # The supervisor refuses what is no hook.
+        return hook
+    if loop:
+        return functools.partial(_on_host_loop, hook)
+    return hook if inspect.iscoroutinefunction(hook) else functools.partial(_in_thread, hook)
+
+
+def _never_blocks(hook: object) -> bool:
+    return isinstance(hook, RetryPolicy) or type(hook) is Rules or getattr(hook, "never_blocks", None) is True
+
+
+async def _on_host_loop(hook: Any, argument: object) -> Any:
+    async def call() -> Any:
+        return await call_hook(hook, argument)
+
+    return await in_asyncio(call)
+
+
+async def _in_thread(hook: Any, argument: object) -> Any:
+    answer = await in_thread(functools.partial(hook, argument))
+    return await answer if inspect.isawaitable(answer) else answer
