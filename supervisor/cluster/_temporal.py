@@ -1,0 +1,94 @@
+"""The connection to Temporal. Its SDK is asyncio's, so it runs on a second thread."""
+
+from typing import Any, TypedDict, Unpack
+
+import attrs
+import trio
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError, RPCStatusCode, TLSConfig
+
+from ...agents import ConfigError
+from ...agents._asyncio import in_asyncio
+from .._errors import ClusterError
+from ._workflow import WAKE, WORKFLOW, workflow_id
+
+_PATIENCE = 60  # Seconds to wait for a server that has gone away.
+_FINAL = (
+    RPCStatusCode.INVALID_ARGUMENT,
+    RPCStatusCode.NOT_FOUND,
+    RPCStatusCode.PERMISSION_DENIED,
+    RPCStatusCode.UNAUTHENTICATED,
+)
+
+
+class Settings(TypedDict, total=False):
+    """Those left unset come from Temporal's own environment variables and configuration file."""
+
+    temporal: str | None
+    """The server, as HOST:PORT."""
+    namespace: str | None
+    task_queue: str | None
+    """The default is `creche`."""
+    tls: bool | TLSConfig | None
+    api_key: str | None
+
+
+@attrs.frozen
+class Temporal:
+    client: Client = attrs.field(repr=False)
+    queue: str
+    _calls: trio.CapacityLimiter = attrs.field(factory=lambda: trio.CapacityLimiter(32), init=False)
+
+    async def wake(self, id: str, patience: float = _PATIENCE) -> None:
+        """Have a worker look at a session's record. Raises `ClusterError`."""
+        problem, name = "it does not answer", workflow_id(self.queue, id)
+
+        def signal() -> Any:
+            return self.client.start_workflow(WORKFLOW, id, id=name, task_queue=self.queue, start_signal=WAKE)
+
+        async with self._calls:
+            with trio.move_on_after(patience):
+                while True:
+                    try:
+                        await in_asyncio(signal)
+                        return
+                    except RPCError as error:
+                        problem = self.describe(error)
+                        if error.status in _FINAL:
+                            break
+                    await trio.sleep(1)
+        raise ClusterError(
+            f"Temporal did not take session {id!r} ({problem}). The session is recorded: "
+            "check the server and the namespace, then run the same id again"
+        )
+
+    def describe(self, error: BaseException) -> str:
+        return _describe(error, self.client.api_key)
+
+
+async def connect(**settings: Unpack[Settings]) -> Temporal:
+    """Raises `ConfigError` or `ClusterError`."""
+    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    for name, value in given.items():
+        if name != "tls" and not (isinstance(value, str) and value and value.isprintable()):
+            raise ConfigError(f"{name} must be one line of text")
+    try:
+        config: dict[str, Any] = {**ClientConfig.load_client_connect_config(), **given}
+    except (RuntimeError, OSError) as error:  # A TOML error goes on to quote the file.
+        raise ConfigError(f"cannot read Temporal's configuration: {str(error).splitlines()[0]}") from None
+    queue, usual = config.pop("task_queue", "creche"), config.pop("target_host", None)
+    if not (address := config.pop("temporal", usual)):
+        raise ConfigError("name the Temporal server as HOST:PORT, or set TEMPORAL_ADDRESS")
+    try:
+        return Temporal(await in_asyncio(lambda: Client.connect(address, **config)), queue)
+    except (RuntimeError, ValueError) as error:
+        raise ClusterError(
+            f"cannot reach Temporal at {address} ({_describe(error, config.get('api_key'))}); "
+            "check the address and the TLS settings, and that the server runs"
+        ) from None
+
+
+def _describe(error: BaseException, api_key: str | None) -> str:
+    text = " ".join(str(error).split())
+    return text.replace(api_key, "***") if api_key else text
