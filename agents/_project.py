@@ -141,6 +141,12 @@ def _is_private(name: str) -> bool:
     return _fits(name.lower(), _PRIVATE) and not name.endswith(_TEMPLATES)
 
 
+def _is_open_database(file: Path) -> bool:
+    """Whether it is part of a SQLite journal in use. Opening it would drop this process's locks on it."""
+    bases = (file.name, file.name.removesuffix("-shm"), file.name.rpartition("-runner-")[0])
+    return any(os.path.lexists(f"{file.parent / base}-shm") for base in bases)
+
+
 def _lines(file: Path, name: str) -> list[str]:
     try:
         status = file.stat()
@@ -148,6 +154,8 @@ def _lines(file: Path, name: str) -> list[str]:
             raise ToolError(f"{name} is not a regular file. For a folder, use list_files.")
         if status.st_size > _MAX_FILE:
             raise ToolError(f"{name} has {status.st_size:,} bytes; the limit is {_MAX_FILE:,}.")
+        if _is_open_database(file):
+            raise ToolError(f"{name} is a binary file.")
         with file.open("rb") as stream:
             data = stream.read(_MAX_FILE)
     except OSError as error:
