@@ -1,7 +1,7 @@
 """Listing and answering approvals. These need only a journal, so any process can do them."""
 
 from ..agents import ConfigError, InvalidValue
-from ..agents._json import plain
+from ..agents._json import clean, plain
 from ..agents._validation import Validator
 from . import _entries as e
 from ._journal import Journal
@@ -25,7 +25,7 @@ async def record_decision(journal: Journal, id: str, decision: Allow | Deny) -> 
     if not isinstance(id, str):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(f"decide takes an approval's id, not {type(id).__name__}")
     session_id, position = split_approval_id(id)
-    record = await journal.read(session_id) if session_id and id.isprintable() else None
+    record = await journal.read(session_id) if session_id and "\0" not in id and clean(id) == id else None
     answer, standing = _entry(position, decision), record and record.answers.get(position)
     if standing is None:
         open = record and not record.run.cancelling and record.calls.get(position)

@@ -93,6 +93,7 @@ class Fleet:
             record = await self.journal.read(session.id)
             if record and record.run.number and opening(record) is None:
                 session.record = record
+                self.unpark(session.id)  # Another process may have finished it.
                 return result_of(record, output=output_of(plan.agent), index=session.index)
         run = Run(self, session, plan, parent)
         self._check_free(session.id)
