@@ -1,0 +1,82 @@
+"""The commands that speak to Temporal: `creche worker`, and `creche batch --temporal`."""
+
+import contextlib
+import signal
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from typing import Any
+
+import attrs
+import structlog
+import trio
+
+from ...agents import Agent, ConfigError
+from ...agents._nursery import open_plain_nursery
+from .. import Budget, Job
+from ..cluster import Cluster, open_cluster, open_worker
+from ..cluster._records import check_url
+from ._batch import Batch, OnEvent, Opener, Runner
+from ._process import COMPLETED, watch_signals
+from ._setup import Setup, load_setup
+from ._terminal import say
+
+_CROSSING = ("model", "instructions", "temperature", "max_tokens", "max_iterations")
+
+
+async def run_worker(setups: Sequence[Setup], *, log_json: bool, **options: Any) -> int:
+    """Work until a signal comes. The first hands sessions over between steps, and the second at once."""
+    if any(setup.options != setups[0].options for setup in setups):
+        raise ConfigError(
+            "a worker's agents share their limits, retry, permission, rate limits and budget, and these "
+            "files differ; run each in a worker of its own, with its own --task-queue"
+        )
+    stopping, hurry = trio.Event(), trio.CancelScope()
+
+    def tell(event: str, text: str) -> None:
+        if log_json:
+            structlog.get_logger("creche").info(event, text=text)
+        else:
+            say(text)
+
+    def on_signal(_number: signal.Signals) -> None:
+        if stopping.is_set():
+            hurry.cancel()
+        stopping.set()
+
+    async with open_plain_nursery() as nursery:
+        await nursery.start(watch_signals, on_signal)
+        with hurry:
+            async with contextlib.AsyncExitStack() as stack:
+                agents = [await stack.enter_async_context(setup.open_agent()) for setup in setups]
+                await stack.enter_async_context(open_worker(agents, **setups[0].options, **options))
+                tell("worker.started", f"Taking sessions for: {', '.join(agent.name for agent in agents)}")
+                await stopping.wait()
+                tell("worker.stopping", "Handing sessions over as their steps end. Signal again to stop now.")
+        nursery.cancel_scope.cancel()
+    return COMPLETED
+
+
+def batch_on_cluster(
+    agent: str, batch: Batch, flags: dict[str, Any], settings: dict[str, Any]
+) -> tuple[Setup, Opener]:
+    """The agent is loaded for its name and its answer's type. It needs no key here, and never runs here."""
+    check_url(batch.journal)
+    for name in ("permission", "budget"):
+        if flags[name] is not None:
+            raise ConfigError(f"--{name} cannot cross to another machine; give it to creche worker")
+    setup, options = load_setup(agent, **flags), {name: flags[name] for name in _CROSSING}
+
+    @contextlib.asynccontextmanager
+    async def open_runner(setup: Setup, batch: Batch, _: OnEvent) -> AsyncGenerator[tuple[Runner, Agent]]:
+        async with open_cluster(journal=batch.journal, max_sessions=batch.jobs, **settings) as cluster:
+            yield _Remote(cluster, options), setup.agent
+
+    return attrs.evolve(setup, budget=Budget(prices=setup.budget.prices)), open_runner
+
+
+@attrs.frozen
+class _Remote:
+    cluster: Cluster
+    options: dict[str, Any]
+
+    def map(self, agent: Agent, jobs: Iterable[Job]) -> Any:
+        return self.cluster.map(agent, jobs, **self.options)
