@@ -22,7 +22,7 @@ from ._input import Input
 from ._journals import path_of, write_status
 from ._output import Output, open_output
 from ._process import COMPLETED, watch_signals
-from ._progress import FIRST_ROWS, REMEDIES, Progress, Snapshot, Spending, fields_of, is_final, why
+from ._progress import FIRST_ROWS, REMEDIES, Progress, Snapshot, Spending, answer_of, fields_of, is_final, why
 from ._setup import Setup
 from ._summary import exit_status, next_steps, summary
 from ._survey import Survey
@@ -118,8 +118,8 @@ async def _dry_run(survey: Survey, batch: Batch) -> int:
         out(f"{row.id} (line {row.line}), metadata {one_line(as_json(row.metadata))}\n{row.prompt[:2000]}\n")
     before = spent(Snapshot(title="", counts={}, usage=survey.spending.usage))
     batch.tell(
-        f"{len(survey.to_run):,} of {plural(len(survey.rows), 'row')} would run; earlier runs spent {before}. "
-        "No model was called, and nothing was written."
+        f"{len(survey.to_run):,} of {plural(len(survey.rows), 'row')} would run. "
+        f"Spent so far: {before}. No model was called, and nothing was written."
     )
     return COMPLETED
 
@@ -210,7 +210,9 @@ class _Loop:
             self._stop(None if result.reason == "budget" else _GRACE)
 
     def _on_signal(self, number: signal.Signals) -> None:
-        if number != signal.SIGINT:
+        if self._supervisor is None:
+            timeout, notice = 0, "Stopping. Rows that a cluster has taken go on there."
+        elif number != signal.SIGINT:
             timeout, notice = _GRACE, f"Stopping: running rows have {_GRACE} s to finish."
         elif not self.interrupted:
             timeout, notice = None, "Finishing the running rows. Press Ctrl-C again to suspend them now."
@@ -245,6 +247,5 @@ class _Loop:
 
 
 def _print(prompt: str, result: Result) -> None:
-    answer = result.output if isinstance(result.output, str) else as_json(plain(result.output))
     with contextlib.suppress(OSError):  # A reader that has left, as `head` does, stops no work.
-        out(f"> {prompt}\n{answer if result.status == 'completed' else why(result)}\n")
+        out(f"> {prompt}\n{answer_of(result) if result.status == 'completed' else why(result)}\n")

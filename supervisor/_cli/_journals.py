@@ -45,10 +45,11 @@ def write_status(journal: str, snapshot: Snapshot | None) -> None:
         return
     with contextlib.suppress(OSError):
         if snapshot is None:
-            return path.unlink()
+            path.unlink()
+            return
         draft = path.with_name(f"{path.name}-draft")
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-        with open(os.open(draft, flags, 0o600), "wb") as file:
+        with os.fdopen(os.open(draft, flags, 0o600), "wb") as file:
             file.write(msgspec.json.encode(snapshot))
         draft.replace(path)
 

@@ -9,10 +9,10 @@ import attrs
 
 from ...agents import Usage
 from ...agents._errors import describe
-from ...agents._json import Object
+from ...agents._json import Object, plain
 from .. import Budget, Result, Statistics
 from .._limits import for_model
-from ._terminal import one_line
+from ._terminal import as_json, one_line
 
 STATES = ("unfinished", "completed", "waiting", "limited", "failed", "cancelled")
 """A row is unfinished until it has a result of its own, whether or not it has begun."""
@@ -23,6 +23,7 @@ REMEDIES = {
     "unreachable": "the model's server cannot be reached. Start it, or check its address and the network",
     "outage": "the model stayed down. Wait until it is back, or add fallbacks to the agent",
     "journal": "the journal cannot be written. Mend that",
+    "temporal": "Temporal does not take the rows. Mend that",
     "budget": "the budget is spent. Raise --budget",
 }
 """The reasons that are no row's fault, and would strike every row."""
@@ -139,6 +140,10 @@ def is_final(result: Result) -> bool:
 def why(result: Result) -> str:
     detail = f": {describe(result.error)}" if result.error else ""
     return one_line(f"{result.status} ({result.reason}){detail}", 300)
+
+
+def answer_of(result: Result) -> str:
+    return result.output if isinstance(result.output, str) else as_json(plain(result.output))
 
 
 def fields_of(result: Result) -> Object:

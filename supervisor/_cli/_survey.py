@@ -1,6 +1,7 @@
 """Before a batch runs: what the journal already holds of each row, and so which rows are left to run."""
 
 import array
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,7 +10,7 @@ import attrs
 from ...agents import Agent, ConfigError, Message
 from ...agents._agent import output_of
 from ...agents._nursery import open_plain_nursery
-from .. import Job, Result
+from .. import Job, Result, SessionBusy
 from .._entries import Mailed
 from .._journal import Journal
 from .._record import Record
@@ -102,11 +103,12 @@ class Survey:
 
 
 async def _mend(journal: Journal, row: Row, record: Record) -> None:
-    """The new prompt goes as mail, so the model sees what its tools have done. With no reply yet, start anew."""
+    """Mail the new prompt, so that the model sees what its tools did. With no reply yet, start anew."""
     if record.spent:
         await journal.post(row.id, Mailed(Message("user", row.prompt + _MENDED)))
     else:
-        await journal.forget(row.id)
+        with contextlib.suppress(SessionBusy):  # The row's result will say so.
+            await journal.forget(row.id)
 
 
 def _prompt_of(record: Record) -> str:

@@ -1,0 +1,151 @@
+"""`creche run`: one session, streamed to the terminal, where its approvals are asked too."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+from ...agents import Chunk, ConfigError
+from ...agents._json import plain
+from ...agents._nursery import open_plain_nursery
+from ...agents._threads import in_thread
+from .. import Allow, Approval, Deny, Result, Supervisor, events, open_supervisor
+from ._decisions import whole_arguments
+from ._journals import find_journal, journal_flag, journals_here
+from ._process import COMPLETED, FELL_SHORT, INTERRUPTED, WAITING, watch_signals
+from ._progress import answer_of, fields_of, why
+from ._sessions import asking, call_text
+from ._setup import Setup
+from ._terminal import as_json, command, is_terminal, one_line, out, say
+
+_QUESTION = "Allow it? [y]es, [n]o, [e]dit, [l]ater: "
+_AGENT = re.compile(r"\S+\.(toml|py)|\S+:[A-Za-z_][\w.]*")
+
+
+def split_words(words: Sequence[str], *, has_model: bool, has_session: bool) -> tuple[str | None, str | None]:
+    """The agent and the prompt, where either may be left out."""
+    if len(words) > 2:
+        raise ConfigError("put the prompt in quotes, as one argument")
+    if len(words) == 2:
+        return words[0], words[1]
+    word = words[0] if words else None
+    agent, prompt = (word, None) if word and _AGENT.fullmatch(word) else (None, word)
+    if not (agent or has_model):
+        raise ConfigError('name an agent or a model, as in: creche run --model local "Name three rivers."')
+    if prompt is None and not has_session:
+        raise ConfigError('give a prompt, as in: creche run agent.toml "Name three rivers."')
+    return agent, prompt
+
+
+async def converse(
+    setup: Setup, prompt: str | None, id: str | None, journal: str | None, in_json: bool, again: list[str]
+) -> int:
+    """Returns the exit status. `again` is the command without its prompt."""
+    if id and not journal:
+        journal = find_journal(None) if journals_here() else "creche.journal"
+    printer, result, session_id = _Printer(streams=is_terminal(sys.stdout) and not in_json), None, id
+    async with open_plain_nursery() as nursery:
+
+        def suspend(_signal: object) -> None:
+            nursery.cancel_scope.cancel()
+
+        await nursery.start(watch_signals, suspend)
+        async with (
+            setup.open_agent() as agent,
+            open_supervisor(journal=journal, **setup.options) as supervisor,
+        ):
+            on_chunk = printer.chunk if printer.streams else None
+            session = await supervisor.create(agent, id=id, on_chunk=on_chunk, on_tool_progress=printer.tool)
+            session_id = session.id
+            if journal and not session.conversation:
+                say(f"New session: {session.id}")
+            last = await session.run(prompt, rerun=True)
+            while last.status == "waiting" and is_terminal(sys.stdin):
+                printer.end_line()
+                if not await _ask_all(supervisor, last):
+                    break
+                last = await session.result()
+            result = last
+        nursery.cancel_scope.cancel()
+    printer.end_line()
+    if result and in_json:
+        out(as_json(plain(fields_of(result))))
+    elif result and result.status == "completed" and not printer.has_answered:
+        out(answer_of(result))
+    if result and result.status == "completed":
+        return COMPLETED
+    say(why(result) if result else "Interrupted.")
+    for approval in result.approvals if result else ():
+        how = f"\n    {command(['approve', approval.id, *journal_flag(journal)])}" if journal else ""
+        say(f"  {asking(approval)}{how}")
+    if journal and session_id:
+        say(f"To go on:\n  {command(again if id else [*again, '--session', session_id])}")
+    elif not result or result.status == "waiting":
+        say("Nothing was kept. With --session ID, a session can go on later.")
+    return INTERRUPTED if not result else WAITING if result.status == "waiting" else FELL_SHORT
+
+
+async def _ask_all(supervisor: Supervisor, result: Result) -> bool:
+    """False if an answer is left for later."""
+    for approval in result.approvals:
+        say(f"Approval needed: {asking(approval)}")
+        if not await _ask(supervisor, approval):
+            return False
+    return True
+
+
+async def _ask(supervisor: Supervisor, approval: Approval) -> bool:
+    while (choice := await _read(_QUESTION)) is not None and (choice := choice.lower()) not in ("l", "later"):
+        try:
+            if choice in ("y", "yes"):
+                decision = Allow()
+            elif choice in ("n", "no"):
+                decision = Deny(await _read("Why? The model reads this: ") or "")
+            elif choice in ("e", "edit"):
+                changes = whole_arguments(await _read("The arguments to change, as JSON: ") or "")
+                decision = Allow({**approval.call.arguments, **changes})
+            else:
+                continue
+            await supervisor.decide(approval.id, decision)
+            return True
+        except ConfigError as error:
+            say(f"Error: {error}")
+    return False
+
+
+async def _read(question: str) -> str | None:
+    """`None` at the end of input. Unbuffered, as a thread left in `sys.stdin` would block the exit."""
+    say(question, end="")
+    line = await in_thread(lambda: os.read(sys.stdin.fileno(), 1 << 16))
+    return line.decode(errors="replace").strip() if line else None
+
+
+class _Printer:
+    """A terminal sees each reply as it comes. A pipe gets only the answer, as text cannot be taken back."""
+
+    def __init__(self, *, streams: bool) -> None:
+        self.streams, self.has_answered, self._in_line = streams, False, False
+
+    def chunk(self, chunk: Chunk) -> None:
+        if chunk.kind == "content":
+            out(chunk.text.removesuffix("\r"), end="")
+            self.has_answered, self._in_line = True, not chunk.text.endswith("\n")
+        elif chunk.kind == "reset" and self.has_answered:
+            self._note("(that reply is withdrawn)")
+
+    def tool(self, event: events.ToolCallStarted | events.ToolCallEnded) -> None:
+        if isinstance(event, events.ToolCallStarted):
+            self._note(f"-> {one_line(call_text(event.call))}")
+        else:
+            self._note(f"<- {one_line(event.result.content)}")
+
+    def end_line(self) -> None:
+        if self._in_line:
+            self._in_line = False
+            out()
+
+    def _note(self, text: str) -> None:
+        self.end_line()
+        self.has_answered = False
+        if is_terminal(sys.stderr):
+            say(text)

@@ -1,0 +1,132 @@
+"""`creche run`, agent files, and the help."""
+
+import json
+import shlex
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+MODEL = 'model = "openai-chat:m"\n'
+CALCULATING = MODEL + 'tools = ["calculator"]\n'
+ASKING = CALCULATING + '[permission]\nask = ["calc*"]\n'
+
+
+def calculates(request):
+    last = request["messages"][-1]
+    return f"it is {last['content']}" if last["role"] == "tool" else [("calculator", {"expression": "6*7"})]
+
+
+def test_a_pipe_gets_only_the_answer_and_nothing_is_kept(creche):
+    assert creche("run", "--model", "openai-chat:m", "-", input="hi \x1b[2J").stdout == "echo hi \ufffd[2J\n"
+    assert list(creche.folder.iterdir()) == []
+
+
+def test_a_session_continues_its_conversation(creche, model):
+    for text in ("one", "two"):
+        creche("run", "-m", "openai-chat:m", text, "--session", "chat")
+    assert [message["content"] for message in model.requests[1]["messages"]] == ["one", "echo one", "two"]
+
+
+def test_approvals_are_asked_at_the_terminal_and_the_answer_is_streamed(creche, model):
+    creche.write("agent.toml", ASKING)
+    model.reply = calculates
+    answers = [
+        ("Allow it?", "e\n"),
+        ("as JSON", "7\n"),
+        ("Allow it?", "e\n"),
+        ("as JSON", '{"expression": "50*9"}\n'),
+    ]
+    screen = creche.on_terminal("run", "agent.toml", "go", answers=answers)
+    assert "must be a JSON object" in screen
+    assert (screen.count("it is "), "450" in screen, model.requests[-1]["stream"]) == (1, True, True)
+
+
+def test_off_a_terminal_an_approval_waits_for_the_commands_that_are_printed(creche, model):
+    creche.write("agent.toml", ASKING)
+    model.reply = calculates
+    said = creche("run", "agent.toml", "go", "--journal", "my runs.db", status=3).stderr
+    approve, resume = (shlex.split(line)[1:] for line in said.splitlines() if "  creche " in line)
+    creche(*approve)
+    assert creche(*resume).stdout == "it is 42\n"
+
+
+def test_ctrl_c_suspends_a_session(creche, model):
+    gate = threading.Event()
+    model.reply = lambda request: gate.wait(60) and "late"
+    process = creche.start("run", "-m", "openai-chat:m", "hi", "--session", "s")
+    creche.wait_for(lambda: model.requests)
+    process.send_signal(signal.SIGINT)
+    assert "creche run -m openai-chat:m --session s" in creche.finish(process, 130).stderr
+    gate.set()
+    assert creche("run", "-m", "openai-chat:m", "--session", "s").stdout == "late\n"
+
+
+def test_paths_are_relative_to_the_file_and_flags_override_it(creche, model):
+    creche.write("team/helpers.py", 'def greet(name: str) -> str:\n    """Greet."""\n    return name\n')
+    creche.write("team/rules.md", "Be kind.")
+    creche.write("team/shape.json", '{"type": "object", "required": ["n"]}')
+    creche.write(
+        "team/agent.toml",
+        '\ufeffmodel = "anthropic:keyless"\ninstructions_file = "rules.md"\noutput_schema = "shape.json"\n'
+        'temperature = 1\nmax_tokens = 9\ntools = ["helpers:greet", { project_tools = "." }]\n'
+        "[limits]\nrun_timeout = false\n[rate_limits]\nmax_concurrency = 2\n",
+    )
+    model.reply = lambda request: '{"n": 1}'
+    done = creche("run", "team/agent.toml", "hi", "--model", "openai-chat:m", "--temperature", "0", "--json")
+    assert json.loads(done.stdout)["output"] == {"n": 1}
+    (request,) = model.requests
+    assert (request["model"], request["temperature"]) == ("m", 0)
+    assert request["messages"][0]["content"].startswith("Be kind.")
+    assert [tool["function"]["name"] for tool in request["tools"]][:2] == ["greet", "list_files"]
+
+
+def test_an_mcp_server_s_tools_join_the_agent(creche, model):
+    server = Path(__file__).parents[2] / "agents" / "mcp_server.py"
+    creche.env["PYTHON"] = sys.executable
+    creche.write("agent.toml", f'{MODEL}[[mcp]]\ncommand = ["${{PYTHON}}", "{server}"]\nprefix = "m_"\n')
+    model.reply = lambda request: (
+        request["messages"][-1]["content"] if request["messages"][1:] else [("m_add", {"a": 40, "b": 2})]
+    )
+    assert "42" in creche("run", "agent.toml", "go").stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MODEL + 'instrutions = "x"', "did you mean 'instructions'?"),
+        (MODEL + "[limits]\nmax_iteration = 3", "in [limits]; did you mean 'max_iterations'?"),
+        (MODEL + "max_iterations = 3", "move it under [limits]"),
+        (MODEL + "[limits]\ntools = []", "move it above"),
+        (MODEL + "[retry]\nmax_attempts = -1", "[retry] max_attempts must be"),
+        (MODEL + 'tools = "calculator"', "tools has the wrong type"),
+        (MODEL + 'tools = ["tools.py:ad"]', "did you mean 'add'?"),
+        (MODEL + 'tools = ["tools.py:add"]', "type hint"),
+        (MODEL + 'tools = ["broken.py:x"]', "broken.py, line 2: json.loads('{')"),
+        (MODEL + 'tools = ["unparsable:x"]', "unparsable.py, line 1: def ("),
+        (MODEL + "[budget]\ncost = 5", "--price"),
+        (MODEL + "[prices]\ninput = 5", "output is missing"),
+        (MODEL + '[[mcp]]\nurl = "${NO_SUCH_VARIABLE}"', "NO_SUCH_VARIABLE; set it"),
+        (CALCULATING + '[permission]\nallow = ["*"]\ndeny = ["calculater"]', "did you mean 'calculator'?"),
+        ('model = "anthropic:m"', "ANTHROPIC_API_KEY"),
+        ("model = ", "agent.toml: Invalid value"),
+        ("", "names no model"),
+    ],
+)
+def test_a_bad_agent_file_is_refused_with_its_remedy(creche, model, text, message):
+    creche.write("agent.toml", text)
+    creche.write("tools.py", "def add(a, b): ...")
+    creche.write("broken.py", "import json\njson.loads('{')")
+    creche.write("unparsable.py", "def (")
+    assert message in creche("run", "agent.toml", "hi", status=2).stderr
+    assert model.requests == []
+
+
+def test_help_has_examples_and_imports_nothing_heavy(creche):
+    creche.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    done = creche("batch", "--help")
+    assert "Examples:" in done.stdout
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert imported & {"click", "rich", "structlog", "httpx"} == {"click"}
