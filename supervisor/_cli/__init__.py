@@ -15,7 +15,6 @@ from ...agents._nursery import first_leaf
 from ._terminal import say, without_password
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_COUNT = click.IntRange(min=1)
 _STATUSES = ("waiting", "failed", "limited", "cancelled", "running", "suspended", "idle", "completed")
 
 
@@ -50,6 +49,13 @@ def _dispatch() -> int | None:
         raise (first if isinstance(first := first_leaf(group), CrecheError) else group) from None
 
 
+def _count(text: str | int) -> int:
+    with contextlib.suppress(ValueError):
+        if int(text) > 0:
+            return int(text)
+    raise click.BadParameter(f"give a whole number above 0, not {text!r}")
+
+
 def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
 
@@ -60,8 +66,8 @@ def agent_options(command: _F) -> _F:
         click.option("--model", "-m", metavar="MODEL", help="Such as anthropic:claude-sonnet-4-5, or local."),
         click.option("--instructions", metavar="TEXT", help="The system prompt."),
         click.option("--temperature", type=float, metavar="T", help="The model's randomness."),
-        click.option("--max-tokens", type=_COUNT, metavar="N", help="Tokens in one reply."),
-        click.option("--max-iterations", type=_COUNT, metavar="N", help="Model replies in one run."),
+        click.option("--max-tokens", type=_count, metavar="N", help="Tokens in one reply."),
+        click.option("--max-iterations", type=_count, metavar="N", help="Model replies in one run."),
         click.option("--permission", metavar="FILE.py:NAME", help="A hook that decides each tool call."),
         click.option("--budget", metavar="CAP", help="Money (12.50) or tokens ('2M tokens')."),
         click.option("--price", metavar="IN,OUT", help="Money for a million tokens, such as 3,15."),
@@ -115,13 +121,13 @@ def creche() -> None:
 @click.argument("agent")
 @click.argument("input")
 @click.option("--output", "-o", required=True, metavar="FILE", help="JSON Lines, or a .csv file for Excel.")
-@click.option("--jobs", "-j", type=_COUNT, default=100, metavar="N", help="Rows at once. Default: 100.")
+@click.option("--jobs", "-j", type=_count, default=100, metavar="N", help="Rows at once. Default: 100.")
 @click.option("--prompt", metavar="TEMPLATE", help="Build each prompt from {columns}.")
 @click.option("--id-column", metavar="NAME", help="The column of ids. Default: id.")
 @click.option("--format", metavar="FORMAT", help="The input's: json, csv or lines.")
 @click.option("--encoding", metavar="NAME", help="The input's, such as cp1251.")
 @click.option("--journal", metavar="PATH", help="A file or a postgresql:// URL. Default: FILE.journal.")
-@click.option("--limit", type=_COUNT, metavar="N", help="Run only the first N rows.")
+@click.option("--limit", type=_count, metavar="N", help="Run only the first N rows.")
 @click.option("--dry-run", is_flag=True, help="Check the agent and the input, and show a few prompts.")
 @click.option("--rerun", is_flag=True, help="Also go on with limited and cancelled rows.")
 @click.option("--print", "prints", is_flag=True, help="Print each prompt and its answer.")
@@ -167,7 +173,7 @@ def batch(agent: str, input: str, **flags: Any) -> int:
 @click.argument("agents", metavar="AGENT...", nargs=-1, required=True)
 @click.option("--journal", required=True, metavar="URL", help="The cluster's postgresql:// URL.")
 @temporal_options
-@click.option("--jobs", "-j", type=_COUNT, default=1000, metavar="N", help="Sessions at once. Default: 1000.")
+@click.option("--jobs", "-j", type=_count, default=1000, metavar="N", help="Sessions at once. Default: 1000.")
 @click.option(
     "--heartbeat-timeout", default=30.0, metavar="S", help="Silence that counts as death. Default: 30."
 )
@@ -244,7 +250,7 @@ def run(
     metavar="STATUS",
     help=", ".join(_STATUSES) + ".",
 )
-@click.option("--limit", type=_COUNT, metavar="N", help="Default: 40 on a terminal, and all elsewhere.")
+@click.option("--limit", type=_count, metavar="N", help="Default: 40 on a terminal, and all elsewhere.")
 @_json_option
 @_journal_option
 def ls(status: tuple[str, ...], limit: int | None, in_json: bool, journal: str | None) -> None:

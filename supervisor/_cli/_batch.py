@@ -32,6 +32,7 @@ from ._view import can_draw, open_view, progress_line, spent
 _GRACE = 8  # Seconds for running rows after SIGTERM. Docker kills at 10.
 _TICK = 0.5
 _LINE_EVERY = 10
+_MANY_ROWS = 20_000
 
 
 @attrs.frozen(kw_only=True)
@@ -92,6 +93,8 @@ async def run_batch(setup: Setup, rows: Input, batch: Batch, open_runner: Opener
                 f"{batch.output} has results, but there is no journal at {batch.journal}, so every row would "
                 f"run again. Name their journal with --journal, or delete {batch.output} to start afresh"
             )
+        if len(rows) > _MANY_ROWS and not _is_missing(batch.journal):
+            batch.tell(f"Looking up {len(rows):,} rows in the journal.")
         loop = _Loop(batch, survey, output)
         await _read_journal(survey, batch.journal, loop.write)
         if survey.to_run:
@@ -103,7 +106,7 @@ async def run_batch(setup: Setup, rows: Input, batch: Batch, open_runner: Opener
         *output.notes,
         *(kept if survey.kept else []),
         *summary(snapshot, progress, batch.output),
-        *([loop.stopped] if loop.stopped and progress.counts["unfinished"] else []),
+        *(["", loop.stopped] if loop.stopped and progress.counts["unfinished"] else []),
         *next_steps(progress, batch.journal, rows_beyond_limit=len(rows) - total),
     ]
     status = exit_status(progress.counts, interrupted=loop.interrupted)

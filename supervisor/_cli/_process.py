@@ -17,7 +17,7 @@ from ._terminal import as_json, one_line, say
 COMPLETED, FELL_SHORT, BAD_USAGE, WAITING, INTERRUPTED = 0, 1, 2, 3, 130
 
 _MAX_FILES = 1 << 20
-_A_MINUTE = 3  # Lines of one event that a person is shown.
+_QUIET = 600  # Seconds in which a person is shown only a few lines of one event.
 
 
 def prepare_process(*, log_json: bool) -> None:
@@ -54,19 +54,20 @@ def _write_json(_logger: object, _method: str, fields: MutableMapping[str, Any])
 
 
 class _PlainLog:
-    """A few lines of each event a minute. Failures are left to the command, which reports them itself."""
+    """A few lines of each event now and then. Failures are left to the command, which reports them itself."""
 
     def __init__(self) -> None:
-        self._minute, self._seen = 0.0, collections.Counter[str]()
+        self._until, self._seen = 0.0, collections.Counter[str]()
 
     def __call__(self, _logger: object, _method: str, fields: MutableMapping[str, Any]) -> NoReturn:
         event, level = one_line(fields.pop("event", "")), fields.pop("level")
-        if time.monotonic() >= self._minute:
-            self._minute, self._seen = time.monotonic() + 60, collections.Counter[str]()
+        if time.monotonic() >= self._until:
+            self._until, self._seen = time.monotonic() + _QUIET, collections.Counter[str]()
         self._seen[event] += 1
-        if event != "session.failed" and level != "debug" and self._seen[event] <= _A_MINUTE:
+        most = 0 if event == "session.failed" or level == "debug" else 1 if event.endswith(".retrying") else 5
+        if self._seen[event] <= most:
             trace = str(fields.pop("traceback", "") or fields.pop("exception", ""))
             facts = " ".join(f"{name}={one_line(value)}" for name, value in fields.items())
-            more = " (no more of these for a minute)" * (self._seen[event] == _A_MINUTE)
+            more = " (--log-json shows all of these)" * (self._seen[event] == most)
             say(f"{level}: {event} {facts}{more}\n{trace}".rstrip())
         raise structlog.DropEvent

@@ -12,6 +12,7 @@ from ...agents import ConfigError, Message, ToolCall
 from ...agents._json import Object, plain
 from .. import Approval
 from .._journal import Journal, Summary, open_journal
+from .._journal._durable import DurableJournal
 from .._journal._interface import listed_as
 from .._record import Record
 from .._result import approvals_of, result_of, split_approval_id
@@ -115,7 +116,8 @@ def asking(approval: Approval) -> str:
 
 
 async def _counts(journal: Journal) -> dict[str, int]:
-    return await getattr(journal, "counts")()  # noqa: B009
+    assert isinstance(journal, DurableJournal)
+    return await journal.counts()
 
 
 async def _pages(journal: Journal, statuses: Sequence[str], most: int) -> AsyncIterator[Sequence[Summary]]:

@@ -43,6 +43,8 @@ def next_steps(progress: Progress, journal: str, *, rows_beyond_limit: int) -> I
         steps.append(("Try the failed rows again" if counts["failed"] else "Then go on", words))
     if rows_beyond_limit and not counts["unfinished"]:
         steps.append((f"Run the other {plural(rows_beyond_limit, 'row')}", _without_limit(words)))
+    if steps:
+        yield ""
     for purpose, step in steps:
         yield f"{purpose}:\n  {command(step)}"
 

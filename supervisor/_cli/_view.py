@@ -49,19 +49,23 @@ def render(snapshot: Snapshot) -> RenderableType:
     top = Table.grid(padding=(0, 2), expand=True)
     top.add_column(ratio=1)
     top.add_column(no_wrap=True)
-    top.add_row(ProgressBar(total or 1, done, complete_style="green"), Text(_pace(snapshot)))
+    top.add_row(ProgressBar(total, done, complete_style="green"), Text(_pace(snapshot)))
     body = Table.grid(padding=(0, 2), expand=True)
     body.add_column(style="dim", no_wrap=True, min_width=6)
     body.add_column(ratio=1)
     for label, text in _lines(snapshot):
         body.add_row(label, text)
     notice = [Text(one_line(snapshot.notice, 400), "bold yellow")] if snapshot.notice else []
-    return Group(_clipped(snapshot.title, "bold"), top, body, *notice)
+    bar = [top] if total else []
+    # The last line is empty, so that the echo of a Ctrl-C does not wrap and push the view down.
+    return Group(_clipped(snapshot.title, "bold"), *bar, body, *notice, Text())
 
 
 def progress_line(snapshot: Snapshot) -> str:
     states = ", ".join(f"{count:,} {state}" for state, count in _states(snapshot))
-    return " | ".join(filter(None, (_pace(snapshot), states, spent(snapshot))))
+    retries = snapshot.statistics and snapshot.statistics.retries
+    parts = _pace(snapshot), states, spent(snapshot), f"retries: {retries:,}" if retries else ""
+    return " | ".join(filter(None, parts))
 
 
 def spent(snapshot: Snapshot) -> str:
@@ -108,15 +112,14 @@ def _states(snapshot: Snapshot) -> list[tuple[str, int]]:
 
 
 def _done(snapshot: Snapshot) -> tuple[int, int]:
-    total = sum(snapshot.counts.values())
-    return total - sum(
-        snapshot.counts.get(s, 0) for s in ("unfinished", "running", "suspended", "idle")
-    ), total
+    """Zeros for a journal's own counts, which know nothing of the rows to come."""
+    total = sum(snapshot.counts.values()) if "unfinished" in snapshot.counts else 0
+    return total - snapshot.counts.get("unfinished", 0), total
 
 
 def _pace(snapshot: Snapshot) -> str:
     done, total = _done(snapshot)
-    parts = [f"{done:,}/{total:,} ({100 * done // (total or 1)}%)"]
+    parts = [f"{done:,}/{total:,} ({100 * done // total}%)"] if total else []
     parts += [] if snapshot.elapsed is None else [f"{duration(snapshot.elapsed)} gone"]
     parts += [] if snapshot.left is None else [f"{duration(snapshot.left)} left"]
     return "  ".join(parts)

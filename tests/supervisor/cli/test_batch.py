@@ -100,7 +100,7 @@ def test_an_unreachable_server_stops_the_batch(creche):
     creche.env["OPENAI_BASE_URL"] = f"http://127.0.0.1:{free_port()}"
     stopped = creche(*BATCH, status=1).stderr
     assert "cannot be reached" in stopped
-    assert (statuses(creche), stopped.count("model.retrying") <= 3) == ([], True)
+    assert (statuses(creche), stopped.count("model.retrying") <= 1) == ([], True)
 
 
 def test_first_rows_that_all_fail_stop_the_batch_but_not_its_resumption(creche, model):
@@ -190,7 +190,7 @@ def test_another_terminal_watches_and_approves_while_the_batch_runs(creche, mode
     creche.wait_for(lambda: statuses(creche) == ["completed"])
     gate.set()
     assert "2 rows: 2 completed" in creche.finish(process).stderr
-    assert creche("top").stdout == "2/2 (100%) | 2 completed\n"
+    assert creche("top").stdout == "2 completed\n"
 
 
 def interrupted(creche, model, gate, number=signal.SIGINT):
