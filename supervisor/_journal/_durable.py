@@ -5,6 +5,7 @@ thousand sessions share one commit. There is no timer: the busier it is, the lar
 """
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,13 +13,12 @@ import attrs
 import outcome
 import trio
 
-from ...agents import ConfigError
 from ...agents._json import dumps
 from .. import _entries as e
 from .._errors import JournalError, SessionBusy
 from .._record import Record
 from ._interface import Summary, listed_as
-from ._store import Loaded, Posted, Store, Write
+from ._store import Loaded, Posted, Store, Write, encode
 
 POLL = 0.4
 """Seconds between looks for posts from other processes."""
@@ -35,9 +35,10 @@ class _Turn:
     writers: dict["DurableClaim", None] = attrs.Factory(dict["DurableClaim", None])
     done: trio.Event = attrs.Factory(trio.Event)
 
-    def perform(self) -> None:
-        for operation, items in self.asked.items():
-            self.answers[operation] = outcome.capture(operation, items)
+    def perform(self, first: Sequence[_Operation]) -> None:
+        for operation in dict.fromkeys([*first, *self.asked]):
+            if items := self.asked.get(operation):
+                self.answers[operation] = outcome.capture(operation, items)
 
     def answer(self, operation: _Operation, index: int) -> Any:
         """What an item came to: a value, or the exception for its caller alone to raise."""
@@ -52,6 +53,7 @@ class DurableJournal:
         self._claims: dict[str, DurableClaim | None] = {}
         self._turn, self._idle, self._closed = _Turn(), trio.CancelScope(), trio.Event()
         self._closing, self._next_poll, self._seen = False, math.inf, set[int]()
+        self._thread = trio.CapacityLimiter(1)  # Its own, since tools may be holding all of Trio's.
 
     async def claim(self, id: str, *, take_over: bool = False) -> "DurableClaim":
         if id in self._claims:
@@ -69,8 +71,10 @@ class DurableJournal:
         return claim
 
     async def post(self, id: str, entry: e.Post) -> e.Post:
+        encode(entry)  # A bad one must fail here, and not with the others of its turn.
         posted = await self._ask(self.store.post, (id, entry), shield=True)
-        self._deliver(posted)
+        for each in (*posted.earlier, posted):
+            self._deliver(each)
         return posted.entry
 
     async def read(self, id: str) -> Record | None:
@@ -93,6 +97,14 @@ class DurableJournal:
         """How many sessions there are of each status."""
         return await self._alone(self.store.counts)
 
+    async def statuses(self, ids: Sequence[str]) -> dict[str, str]:
+        """Those of the sessions that exist. One whose runner died still counts as running."""
+        return await self._alone(lambda: self.store.statuses(ids))
+
+    async def unheard(self) -> dict[int, str]:
+        """By number, the session of each untaken post to one that is waiting or limited."""
+        return await self._alone(self.store.unheard)
+
     async def serve(self) -> None:
         try:
             while self._turn.asked or self._turn.writers or not self._closing:
@@ -100,7 +112,7 @@ class DurableJournal:
                     with trio.CancelScope(deadline=self._next_poll) as self._idle:
                         await trio.sleep_forever()
                 await self._take_turn()
-            await trio.to_thread.run_sync(self.store.close)
+            await trio.to_thread.run_sync(self.store.close, limiter=self._thread)
         finally:
             self._closed.set()
 
@@ -138,12 +150,12 @@ class DurableJournal:
 
     async def _take_turn(self) -> None:
         turn, self._turn = self._turn, _Turn()
-        writes = [claim.take_write() for claim in turn.writers]
-        if writes:  # First, so that whoever reads in this turn sees them.
-            turn.asked = {self.store.write: writes, **turn.asked}
+        turn.asked[self.store.write] = [claim.take_write() for claim in turn.writers]
         if polling := trio.current_time() >= self._next_poll:
             turn.asked[self.store.untaken] = [None]
-        await trio.to_thread.run_sync(turn.perform)
+        # A run's end must see the posts of its turn, and a claim or a read must see all three.
+        changes = self.store.post, self.store.write, self.store.forget
+        await trio.to_thread.run_sync(turn.perform, changes, limiter=self._thread)
         for index, claim in enumerate(turn.writers):
             claim.written(turn.answer(self.store.write, index))
         if polling:
@@ -171,15 +183,13 @@ class DurableClaim:
         self._error: Exception | None = None
         self._ended: e.Ended | None = None
         self._releasing = False
+        self._sent = self._confirmed = 0.0  # By the wall clock, which runs on while a machine sleeps.
         for posted in loaded.posts:
             self.take(posted)
 
     @trio.lowlevel.enable_ki_protection
     def add(self, entry: e.Entry) -> None:
-        try:
-            data = dumps(entry)
-        except (TypeError, OverflowError) as error:
-            raise ConfigError(f"the journal takes only JSON: {error}") from None
+        data = encode(entry)
         self.record.apply(entry)
         self._unwritten.append(data)
         self._written = self._journal.write_soon(self)
@@ -190,6 +200,11 @@ class DurableClaim:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._error:
             raise self._error
+
+    async def confirm(self, within: float) -> None:
+        while self._error or abs(time.time() - self._confirmed) >= within:
+            self._written = self._journal.write_soon(self)
+            await self.flush()
 
     @trio.lowlevel.enable_ki_protection
     async def release(self, ended: e.Ended | None = None) -> bool:
@@ -216,7 +231,7 @@ class DurableClaim:
         id, opened = self.record.id, self.record.opened
         if self._error:
             return Write(id, self._length, [], [], ("suspended", None) if self._releasing else None)
-        entries, self._unwritten = self._unwritten, []
+        entries, self._unwritten, self._sent = self._unwritten, [], time.time()
         taken = [number for number, said in self._taken.items() if not said]
         self._taken.update(dict.fromkeys(taken, True))
         write = Write(id, self._length, entries, taken)
@@ -229,6 +244,7 @@ class DurableClaim:
 
     def written(self, answer: Sequence[Posted] | Exception) -> None:
         """`answer` is the write's error, or else the posts that kept the run from completing."""
+        self._confirmed = self._sent
         if isinstance(answer, Exception):
             self._error = self._error or answer
         elif answer:

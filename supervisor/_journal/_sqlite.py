@@ -19,6 +19,7 @@ from ._store import SCHEMA, VERSION, Rows
 
 APPLICATION_ID = 0x43524348  # "CRCH"
 _PATIENCE = 60  # Seconds to wait for another process's transaction.
+_CHECKED = 32_000_000  # A file up to this size is read whole when it is opened. Reading more would be slow.
 
 _T = TypeVar("_T")
 
@@ -27,25 +28,31 @@ class SQLite:
     for_update = ""  # A write transaction locks the whole file.
 
     def __init__(self, path: str, *, create: bool) -> None:
-        self.name, self._path = f"the journal {path}", Path(path).expanduser().resolve()
+        self.name, self._inodes = f"the journal {path}", None
         self._own: tuple[Path, sqlite3.Connection] | None = None
-        if not create and not self._path.exists():
-            raise JournalError(f"there is no journal at {path}; check the path")
         try:
+            self._path = Path(path).expanduser().resolve()
+            self._log = Path(f"{self._path}-wal")
             if not self._path.exists():  # Closing a descriptor would drop this process's locks on the file.
+                if not create:
+                    raise JournalError(f"there is no journal at {path}; check the path")
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 with contextlib.suppress(FileExistsError):
                     os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+            # Closing a writer folds any log into the file, which must not befall one that is refused.
+            self._db = _connect(self._path, _PATIENCE, "ro" if self._log.exists() else "rw")
+            with contextlib.closing(self._db):
+                is_new = self.transact(self._is_new, write=False)
             self._db = _connect(self._path, _PATIENCE)
-        except (OSError, sqlite3.Error) as error:
+        except (OSError, ValueError, RuntimeError, sqlite3.Error) as error:
             raise JournalError(
                 f"cannot open {self.name}: {error}; check the path and its permissions"
             ) from None
         try:
-            is_new = self.transact(self._is_new, write=False)
             self._use_wal()
             if is_new:
                 self.transact(self._create, write=True)
+            self._inodes = self.transact(self._open_files, write=False)
         except BaseException:
             self._db.close()
             raise
@@ -54,9 +61,15 @@ class SQLite:
         try:
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                return work()
+                answer = work()
         except (sqlite3.Error, OSError) as error:
             raise self._failure(error) from None
+        if write and self._inodes and self._inodes != (_inode(self._path), _inode(self._log)):
+            raise JournalError(  # SQLite would go on writing to a file that nobody can open.
+                f"{self.name}, or its -wal file, was moved or deleted while in use. No tool has run "
+                "unrecorded. Let no tool open, move or delete these files, and run again to resume"
+            )
+        return answer
 
     def execute(self, sql: str, values: Sequence[Any] = ()) -> Rows:
         return self._db.execute(sql, values).fetchall()
@@ -93,6 +106,10 @@ class SQLite:
     def _lock_file(self, runner: str) -> Path:
         return self._path.with_name(f"{self._path.name}-runner-{runner}")
 
+    def _open_files(self) -> tuple[int | None, int | None]:
+        self.execute("PRAGMA schema_version")  # The first read opens the log.
+        return _inode(self._path), _inode(self._log)
+
     def _is_new(self) -> bool:
         """Refuses what is not an empty file or a journal of this version, before anything is written."""
         ((owner,),), ((version,),) = (
@@ -110,8 +127,10 @@ class SQLite:
             )
         if not tables >= {"sessions", "entries", "posts"}:
             raise JournalError(f"{self.name} is damaged: it lacks a table; restore it from a backup")
-        if (checked := self.execute("PRAGMA quick_check(1)")[0][0]) != "ok":
-            raise self._damaged(" ".join(checked.split()))
+        if self._path.stat().st_size <= _CHECKED:
+            ((checked,),) = self.execute("PRAGMA quick_check(1)")
+            if checked != "ok":
+                raise self._damaged(" ".join(checked.split()))
         return False
 
     def _use_wal(self) -> None:
@@ -151,7 +170,12 @@ class SQLite:
 _RUNNER = re.compile("[0-9a-f]{16}")
 
 
-def _connect(path: Path, timeout: float) -> sqlite3.Connection:
-    return sqlite3.connect(
-        f"{path.as_uri()}?mode=rw", timeout=timeout, isolation_level=None, check_same_thread=False, uri=True
-    )
+def _connect(path: Path, timeout: float, mode: str = "rw") -> sqlite3.Connection:
+    uri = f"{path.as_uri()}?mode={mode}"
+    return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
+
+
+def _inode(path: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        return path.stat().st_ino
+    return None

@@ -38,7 +38,12 @@ SCHEMA = (
 
 _T = TypeVar("_T")
 _ROWS = 400  # In one statement.
-_decode: Callable[[str], e.Entry] = msgspec.json.Decoder(e.Entry).decode
+# A claim makes a row, which is no session if the claim ends before anything is written.
+_LISTED = """sessions WHERE (status NOT IN ('running', 'suspended', 'idle')
+    OR EXISTS (SELECT 1 FROM entries WHERE session = id)
+    OR EXISTS (SELECT 1 FROM posts WHERE session = id))"""
+_UNTAKEN = "SELECT number, session, entry FROM posts WHERE taken = 0 AND session IN ({})"
+_decode: Callable[[str | bytes], e.Entry] = msgspec.json.Decoder(e.Entry).decode
 _decode_post: Callable[[str], e.Post] = msgspec.json.Decoder(e.Post).decode
 
 Rows = Sequence[Sequence[Any]]
@@ -73,6 +78,8 @@ class Posted(NamedTuple):
     id: str
     entry: e.Post
     taken: bool = False
+    earlier: Sequence["Posted"] = ()
+    """Posts to the same session that this runner has yet to take, and must take first."""
 
 
 class Loaded(NamedTuple):
@@ -92,6 +99,15 @@ class Write:
     """With this, the runner gives the session up."""
     ended: bytes | None = None
     parent: str | None = None
+
+
+def encode(entry: e.Entry) -> bytes:
+    """Raises `ConfigError` for an entry that could not be read back, which would lose its session."""
+    try:
+        _decode(data := dumps(entry))
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ConfigError(f"the journal cannot store this: {error}; use JSON of the declared types") from None
+    return data
 
 
 def open_store(location: str, create: bool) -> "Store":
@@ -134,8 +150,9 @@ class Store:
 
     def write(self, writes: list[Write]) -> list[Sequence[Posted] | Exception]:
         def work() -> list[Sequence[Posted] | Exception]:
-            mine = {id for id, _, runner in self._lock([w.id for w in writes]) if runner == self._runner}
-            accepted = [write for write in writes if write.id in mine]
+            sessions = self._lock([write.id for write in writes])
+            mine = {id: status for id, status, runner in sessions if runner == self._runner}
+            accepted = [write for write in writes if mine.get(write.id) == "running"]  # Or else a repeat.
             self._each(
                 "UPDATE posts SET taken = 1 WHERE number IN ({})", [n for w in accepted for n in w.taken]
             )
@@ -160,18 +177,20 @@ class Store:
     def post(self, posts: list[tuple[str, e.Post]]) -> list[Posted | Exception]:
         keys = [_key(entry) for _, entry in posts]
 
-        def standing(id: str, key: str) -> Posted | Exception:
+        def standing(id: str, key: str, untaken: Sequence[Posted]) -> Posted | Exception:
             sql = "SELECT number, entry, taken FROM posts WHERE session = ? AND key = ?"
             for number, text, taken in self._db.execute(sql, (id, key)):
-                return Posted(number, id, _decode_post(text), bool(taken))
+                return Posted(number, id, _decode_post(text), bool(taken), untaken)
             return ConfigError(f"there is no session {id!r}; it may have been forgotten")
 
         def work() -> list[Posted | Exception]:
-            self._add_sessions([id for id, entry in posts if isinstance(entry, e.Opened)])
-            known = {id for id, _, _ in self._lock([id for id, _ in posts])}
+            self._add_sessions(opened := {id for id, entry in posts if isinstance(entry, e.Opened)})
+            held = self._lock(ids := list({id for id, _ in posts}))
+            known = opened | {id for (id,) in self._each(f"SELECT id FROM {_LISTED} AND id IN ({{}})", ids)}
+            untaken = self._untaken([id for id, *holder in held if holder == ["running", self._runner]])
             rows = [(id, key, dumps(entry).decode()) for (id, entry), key in zip(posts, keys, strict=True)]
             self._insert("posts (session, key, entry)", [row for row in rows if row[0] in known])
-            return [standing(id, key) for id, key, _ in rows]
+            return [standing(id, key, untaken.get(id, ())) for id, key, _ in rows]
 
         return self._db.transact(work, write=True)
 
@@ -194,7 +213,7 @@ class Store:
         sql = """SELECT number, session, entry FROM posts
             WHERE taken = 0 AND (SELECT runner FROM sessions WHERE id = session) = ?"""
         rows = self._db.transact(lambda: self._db.execute(sql, (self._runner,)), write=False)
-        return [sorted(Posted(number, id, _decode_post(text)) for number, id, text in rows)]
+        return [_posted(rows)[0]]
 
     def forget(self, ids: list[str]) -> list[Exception | None]:
         def work() -> list[Exception | None]:
@@ -214,7 +233,7 @@ class Store:
             among = f"runner IN ({_marks(dead) or 'NULL'})"
             shown = f"CASE WHEN status = 'running' AND {among} THEN 'suspended' ELSE status END"
             sql, values = (
-                f"SELECT id, {shown}, reason, parent, updated FROM sessions WHERE id > ?",
+                f"SELECT id, {shown}, reason, parent, updated FROM {_LISTED} AND id > ?",
                 [*dead, after],
             )
             if status in ("running", "suspended"):
@@ -228,12 +247,21 @@ class Store:
     def counts(self) -> dict[str, int]:
         def work() -> dict[str, int]:
             counts, dead = collections.Counter[str](), self._dead_runners()
-            sql = "SELECT status, runner, count(*) FROM sessions GROUP BY status, runner"
+            sql = f"SELECT status, runner, count(*) FROM {_LISTED} GROUP BY status, runner"
             for status, runner, count in self._db.execute(sql):
                 counts["suspended" if status == "running" and runner in dead else status] += count
             return counts
 
         return self._db.transact(work, write=False)
+
+    def statuses(self, ids: Sequence[str]) -> dict[str, str]:
+        sql = "SELECT id, status FROM sessions WHERE id IN ({})"
+        return {row[0]: row[1] for row in self._db.transact(lambda: self._each(sql, ids), write=False)}
+
+    def unheard(self) -> dict[int, str]:
+        sql = """SELECT number, session FROM posts JOIN sessions ON id = session
+            WHERE taken = 0 AND status IN ('waiting', 'limited')"""
+        return {row[0]: row[1] for row in self._db.transact(lambda: self._db.execute(sql), write=False)}
 
     def _dead_runners(self) -> list[str]:
         runners = self._db.execute("SELECT DISTINCT runner FROM sessions WHERE status = 'running'")
@@ -257,10 +285,14 @@ class Store:
         texts: dict[str, list[tuple[int, str]]] = {id: [] for id in ids}
         for id, seq, text in self._each("SELECT session, seq, entry FROM entries WHERE session IN ({})", ids):
             texts[id].append((seq, text))
-        posts = self._untaken(ids)
-        return {id: self._replay(id, sorted(texts[id]), posts.get(id, [])) for id in ids}
+        posts, damaged = _posted(self._each(_UNTAKEN, ids))
+        loaded = {id: self._replay(id, sorted(texts[id])) for id in ids}
+        for posted in posts:
+            if isinstance(each := loaded[posted.id], Loaded):
+                each.posts.append(posted)
+        return loaded | {id: self._damaged(id, "a post", error) for id, error in damaged.items()}
 
-    def _replay(self, id: str, texts: list[tuple[int, str]], posts: list[Posted]) -> Loaded | Exception:
+    def _replay(self, id: str, texts: list[tuple[int, str]]) -> Loaded | Exception:
         record = Record(id)
         for expected, (seq, text) in enumerate(texts):
             try:
@@ -268,17 +300,19 @@ class Store:
                     raise ValueError("it is missing")
                 record.apply(_decode(text))
             except (ValueError, KeyError, TypeError) as error:
-                return JournalError(
-                    f"{self._db.name} is damaged at entry {expected} of session {id!r} ({error}); "
-                    "restore it from a backup, or forget that session"
-                )
-        return Loaded(record, len(texts), posts)
+                return self._damaged(id, f"entry {expected}", error)
+        return Loaded(record, len(texts), [])
+
+    def _damaged(self, id: str, where: str, error: Exception) -> JournalError:
+        return JournalError(
+            f"{self._db.name} is damaged at {where} of session {id!r} ({error}); "
+            "restore it from a backup, or forget that session"
+        )
 
     def _untaken(self, ids: list[str]) -> dict[str, list[Posted]]:
         posts: dict[str, list[Posted]] = {}
-        sql = "SELECT number, session, entry FROM posts WHERE taken = 0 AND session IN ({})"
-        for number, id, text in sorted(map(tuple, self._each(sql, ids))):
-            posts.setdefault(id, []).append(Posted(number, id, _decode_post(text)))
+        for posted in _posted(self._each(_UNTAKEN, ids))[0]:
+            posts.setdefault(posted.id, []).append(posted)
         return posts
 
     def _each(self, sql: str, keys: Sequence[Any], first: Sequence[Any] = ()) -> Rows:
@@ -295,6 +329,17 @@ class Store:
             marks = ", ".join([f"({_marks(part[0])})"] * len(part))
             sql = f"INSERT INTO {table} VALUES {marks} ON CONFLICT DO NOTHING"
             self._db.execute(sql, [value for row in part for value in row])
+
+
+def _posted(rows: Rows) -> tuple[list[Posted], dict[str, Exception]]:
+    """The posts in their order, and the sessions with one that cannot be read. Those harm no others."""
+    posts, damaged = list[Posted](), dict[str, Exception]()
+    for number, id, text in sorted(map(tuple, rows)):
+        try:
+            posts.append(Posted(number, id, _decode_post(text)))
+        except (ValueError, TypeError) as error:
+            damaged[id] = error
+    return posts, damaged
 
 
 def _marks(values: Sequence[Any]) -> str:
