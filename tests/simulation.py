@@ -1,0 +1,504 @@
+"""A simulated world for supervisors, in which any run can be replayed exactly.
+
+The clock is virtual and Trio's scheduler is seeded. The journal is real SQLite, but its turns run inline
+and take virtual time. A `Process` is one supervisor; it crashes by losing its journal on the spot, and
+nothing that it does afterwards counts. The model, the tools and the hooks watch the invariants.
+
+A session's prompt is its script: `plan NAME charge,look refund` asks for two calls, then one, and then
+answers. Each call carries a label, which is the same whenever the model is asked for that turn again.
+"""
+
+import collections
+import contextlib
+import gc
+import json
+import math
+import random
+import sqlite3
+import tempfile
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import attrs
+import httpx
+import structlog
+import trio
+import trio.testing
+
+from creche.agents import Agent, ConfigError, ToolContext, provider_for, tool
+from creche.supervisor import (
+    Allow,
+    Ask,
+    Closed,
+    Deny,
+    JournalError,
+    Limits,
+    RetryPolicy,
+    SessionBusy,
+    events,
+    open_supervisor,
+    subagent,
+)
+from creche.supervisor._journal import _sqlite
+from support import completion
+
+KEY = "sk-simulated-0123456789abcdef"
+MAX_SESSIONS = 2
+CHILDREN = {"team": "charge,look", "board": "refund,team"}
+"""The subagents, and the plan that each is given."""
+TOOLS = ["charge", "look", "refund", "flaky", "broken", "slow", "forbidden", "missing", *CHILDREN]
+FAULTS = ["500", "429", "401", "hang", "cut off", "permission", "shape", "on_event"]
+LIMITS = Limits(max_iterations=6, model_timeout=3, tool_timeout=2, max_restarts=1)
+
+
+def simulate(story, *, seed=0, journal=True):
+    """Run `await story(world)`, bring every session to its end, and check all that happened."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        world = World(seed, folder / "runs.db" if journal else None)
+        for patch in (
+            mock.patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
+            mock.patch("trio._core._run._r", random.Random(seed)),
+            mock.patch("random.uniform", world.random.uniform),
+            mock.patch("secrets.token_hex", lambda size: world.random.randbytes(size).hex()),
+            mock.patch("trio.to_thread.run_sync", world.inline),
+            mock.patch.object(_sqlite, "SQLite", lambda path, create: Disk(path, world)),
+        ):
+            stack.enter_context(patch)
+        logs = stack.enter_context(structlog.testing.capture_logs())
+        trio.run(world.live, story, clock=trio.testing.MockClock(autojump_threshold=0))
+        world.expect(KEY not in repr(logs), "5: the key is in a log")
+        for file in folder.iterdir():
+            world.expect(KEY.encode() not in file.read_bytes(), "5: the key is in the journal")
+    assert not world.broken, "\n".join([*world.broken, "", *world.history])
+    return world
+
+
+class Disk(_sqlite.SQLite):
+    """A journal file whose transactions can be counted and cut off."""
+
+    process = None
+
+    def __init__(self, path, world):
+        super().__init__(path, create=True)
+        self.process, world.opening.disk = world.opening, self
+
+    def _use_wal(self):
+        self.execute("PRAGMA synchronous = OFF")  # No power is cut here.
+        self.execute("PRAGMA journal_mode = WAL")
+
+    def transact(self, work, *, write):
+        if (process := self.process) is None:
+            return super().transact(work, write=write)
+        if process.dead:
+            raise JournalError("the process is dead")
+        if write and process.failing_writes:
+            process.failing_writes -= 1
+            process.world.disk_was_full = True
+            raise JournalError("the disk is full")
+        answer = super().transact(work, write=write)
+        if write:
+            process.world.writes += 1
+            process.world.after_write(process)
+        return answer
+
+
+@attrs.define
+class Mail:
+    session: str
+    sent: int
+    acknowledged: float = math.inf
+
+
+class Deps:
+    """Held by a session alone, so it lives exactly as long."""
+
+
+class World:
+    def __init__(self, seed, path):
+        self.random, self.path = random.Random(seed), path
+        self.broken, self.history = [], []
+        self.processes, self.opening, self.starting = {}, None, trio.Lock()
+        self.writes, self.after_write = 0, lambda process: None
+        self.faults, self.prompts, self.mail, self.results = [], {}, {}, {}
+        self.attempts = collections.defaultdict(list)  # From a label to the key of each attempt.
+        self.allowed, self.answered = set(), set()
+        self.cancelled, self.continued = set(), set()
+        self.disk_was_full = False
+        self.last_reply = {}
+        self.deps = weakref.WeakSet()
+
+    def note(self, text):
+        """Add to the history, and return a number that orders this among all that happens."""
+        self.history.append(f"{trio.current_time():9.4f} {text}")
+        return len(self.history)
+
+    def expect(self, holds, otherwise):
+        """As `assert`, which a supervisor would take for a tool's or a hook's own failure."""
+        if not holds:
+            self.broken.append(f"after line {len(self.history)}, invariant {otherwise}")
+
+    def strikes(self, fault):
+        if due := fault in self.faults:
+            self.faults.remove(fault)
+        return due
+
+    async def pause(self, longest):
+        await trio.sleep(self.random.choice([0, longest / 10, longest]))
+
+    async def inline(self, function, *arguments, **_):
+        await trio.lowlevel.checkpoint_if_cancelled()
+        with trio.CancelScope(shield=True):
+            await self.pause(0.01)
+            answer = function(*arguments)
+            await self.pause(0.01)
+        return answer
+
+    def stored(self, session_id):
+        """The entries that would survive a crash now."""
+        with contextlib.closing(sqlite3.connect(self.path)) as db:
+            rows = db.execute("SELECT entry FROM entries WHERE session = ? ORDER BY seq", [session_id])
+            return [json.loads(text) for (text,) in rows]
+
+    async def process(self, number=0):
+        """The process of that number, started anew if it has gone. Without a journal there is one."""
+        number = number if self.path else 0
+        async with self.starting:
+            if number not in self.processes or self.processes[number].gone:
+                self.processes[number] = self.opening = Process(self, number)
+                await self.nursery.start(self.opening.live)
+        return self.processes[number]
+
+    async def live(self, story):
+        async with trio.open_nursery() as self.nursery:
+            with trio.move_on_after(600) as patience:
+                await story(self)
+                await self.settle()
+            self.expect(not patience.cancelled_caught, "none lost: the sessions never came to an end")
+            self.nursery.cancel_scope.cancel()
+
+    async def settle(self):
+        """With the faults over, every session completes, has read all its mail, and is then freed."""
+        self.faults, self.after_write = [], lambda process: None
+        for process in self.processes.values():
+            process.failing_writes = 0
+        await trio.sleep(1)
+        if self.path and 1 in self.processes:
+            await self.processes[1].stop()
+        process = await self.process()
+        if process.drained:
+            await process.stop()
+            if not self.path:
+                return
+            process = await self.process()
+        if 1 not in self.processes and not self.disk_was_full:
+            await process.approve_until_none_waits()
+        for name in self.prompts:
+            self.results[name] = conversation = await process.finish(name)
+            self.check_mail(name, conversation)
+            self.check_effects(conversation)
+        process.sessions.clear()
+        await trio.sleep(1)
+        self.deps = weakref.WeakSet(deps for deps in self.deps if deps.process is process)
+        if self.deps:
+            gc.collect()
+        self.expect(not self.deps, "4: a finished session is not freed")
+        counts = process.supervisor.statistics()
+        self.expect(not (counts.running or counts.queued or counts.waiting), f"4: places leaked: {counts}")
+
+    def check_mail(self, name, conversation):
+        read = [message.content for message in conversation if message.content in self.mail]
+        self.expect(len(set(read)) == len(read), f"mail: read twice in {read}")
+        for text, mail in self.mail.items():
+            if mail.session == name and mail.acknowledged < math.inf:
+                self.expect(text in read, f"mail: {text} was dropped")
+        for index, text in enumerate(read):
+            sent = self.mail[text].sent
+            self.expect(all(self.mail[t].acknowledged > sent for t in read[index:]), f"mail: order of {read}")
+
+    def check_effects(self, conversation):
+        """What the model was told about each call is true."""
+        for message in conversation:
+            if message.tool_calls:
+                calls = {call.id: call for call in message.tool_calls}
+            elif message.role == "tool" and (label := calls[message.tool_call_id].arguments.get("label")):
+                if "did not run" in message.content:
+                    self.expect(not self.attempts[label], f"2: {label} ran, but: {message.content}")
+                if not message.is_error:
+                    self.expect(self.attempts[label], f"2: {label} has a result, but never ran")
+
+
+class Process:
+    def __init__(self, world, number):
+        self.world, self.number = world, number
+        self.dead = self.gone = self.drained = False
+        self.failing_writes, self.disk = 0, None
+        self.scope, self.ended = trio.CancelScope(), trio.Event()
+        self.sessions, self.names, self.active = {}, {}, []
+        transport = httpx.MockTransport(self.reply)
+        model = provider_for("openai-chat:m", base_url="http://127.0.0.1", api_key=KEY, transport=transport)
+        tools = [self.tool(name) for name in TOOLS if name not in ("missing", *CHILDREN)]
+        for name in CHILDREN:
+            tools.append(subagent(Agent(model, name=name, tools=tools)))
+        self.agent = Agent(model, tools=tools)
+
+    async def live(self, task_status):
+        with self.scope:
+            async with (
+                open_supervisor(
+                    journal=self.world.path,
+                    max_sessions=MAX_SESSIONS,
+                    max_queued=1,
+                    limits=LIMITS,
+                    retry=RetryPolicy(max_attempts=2, max_outage=10),
+                    permission=self.permission,
+                    shape=self.shape,
+                    on_event=self.on_event,
+                ) as self.supervisor,
+                trio.open_nursery() as self.nursery,
+            ):
+                task_status.started()
+                await trio.sleep_forever()
+        self.world.expect(not self.active, f"3: {self.active} outlived their supervisor")
+        self.ended.set()
+
+    def note(self, text):
+        return self.world.note(f"p{self.number}{' (dead)' * self.dead} {text}")
+
+    def start(self, action, *arguments):
+        """Do one of the things below in the background, as one of many callers would."""
+
+        async def act():
+            self.note(f"{action} {arguments}")
+            try:
+                await getattr(self, action)(*arguments)
+            except (Closed, ConfigError, JournalError, SessionBusy) as refusal:
+                self.note(f"{action} {arguments} raised {refusal!r}")
+
+        if not self.gone:
+            self.nursery.start_soon(act)
+
+    # What can happen to it.
+
+    def crash(self):
+        self.note("crashes")
+        self.dead = self.gone = True
+        self.disk.close()
+        self.scope.cancel()
+
+    async def stop(self):
+        """As Ctrl-C does."""
+        self.note("is stopped")
+        self.gone = True
+        self.scope.cancel()
+        await self.ended.wait()
+
+    async def drain(self, timeout):
+        self.drained = True
+        await self.supervisor.drain(timeout)
+        counts = self.supervisor.statistics()
+        self.world.expect(not (self.active or counts.running), f"3: {self.active} outlived a drain")
+
+    # What its callers do.
+
+    def options(self, name):
+        deps = Deps()
+        deps.process = self
+        self.world.deps.add(deps)
+        return {"id": name, "deps": deps}
+
+    async def spawn(self, name, plan, rerun=False):
+        prompt = self.world.prompts.setdefault(name, f"plan {name} {plan}")
+        if rerun:
+            self.world.continued.add(name)
+        self.sessions[name] = await self.supervisor.spawn(
+            self.agent, prompt, rerun=rerun, **self.options(name)
+        )
+        if self.world.path and not (self.dead or self.world.disk_was_full):
+            self.world.expect(self.world.stored(name), f"none lost: {name} was spawned, but is not recorded")
+
+    async def session(self, name):
+        if name not in self.sessions:
+            prompt = self.world.prompts.setdefault(name, f"plan {name} charge")
+            self.sessions[name] = await self.supervisor.create(self.agent, prompt, **self.options(name))
+        return self.sessions[name]
+
+    async def send(self, name):
+        session, text = await self.session(name), f"mail {len(self.world.mail)}"
+        self.world.mail[text] = mail = Mail(name, self.note(f"sends {text}"))
+        await session.send(text)
+        mail.acknowledged = self.note(f"sent {text}")
+
+    async def chat(self, name):
+        for _ in range(3):
+            await self.send(name)
+
+    async def run(self, name, patience=math.inf):
+        self.world.continued.add(name)
+        session = await self.session(name)
+        with trio.move_on_after(patience):
+            await session.run()
+
+    async def cancel(self, name):
+        await (await self.session(name)).cancel()
+
+    async def decide(self, allow, most=None):
+        for approval in (await self.supervisor.approvals())[:most]:
+            if allow:
+                self.world.allowed.add(approval.call.arguments["label"])
+            await self.supervisor.decide(approval.id, Allow() if allow else Deny("no"))
+
+    async def approve_until_none_waits(self):
+        """A parked session needs nothing but its answers."""
+        while (counts := self.supervisor.statistics()).waiting or counts.running or counts.queued:
+            with contextlib.suppress(ConfigError):
+                await self.decide(True)
+            await trio.sleep(1)
+
+    async def finish(self, name):
+        self.world.continued.add(name)
+        while True:
+            self.note(f"finishes {name}")
+            try:
+                await self.decide(True)
+                session = await self.session(name)
+                await session.result()
+                for _ in range(2):  # Mail may have come after the first run's end.
+                    result = await session.run(rerun=True)
+                if result.status == "completed":
+                    return result.conversation
+            except (ConfigError, SessionBusy) as refusal:
+                self.note(f"finish {name} raised {refusal!r}")
+                self.sessions.pop(name, None)  # Its first write may have failed.
+            await trio.sleep(1)
+
+    # What its sessions call.
+
+    @contextlib.contextmanager
+    def at_work(self, label):
+        root = label.partition("/")[0]
+        self.world.expect(
+            self.dead or root in self.world.continued or root not in self.world.cancelled,
+            f"cancel: {label} is at work after its session was cancelled",
+        )
+        self.active.append(label)
+        roots = {each.partition("/")[0] for each in self.active}
+        self.world.expect(len(roots) <= MAX_SESSIONS, f"4: {roots} run at once")
+        try:
+            yield
+        finally:
+            self.active.remove(label)
+
+    async def reply(self, request):
+        world, messages = self.world, json.loads(request.content)["messages"]
+        _, name, *plan = next(m["content"] for m in messages if m["content"].startswith("plan ")).split()
+        pairs = [([call["id"] for call in m.get("tool_calls", ())], m.get("tool_call_id")) for m in messages]
+        world.expect(is_paired(pairs), f"1: a request of {name} is {pairs}")
+        turn = sum("tool_calls" in message for message in messages)
+        self.note(f"model {name} turn {turn}")
+        with self.at_work(name):
+            await world.pause(0.3)
+            if world.strikes("hang"):
+                await trio.sleep_forever()
+        for status in (500, 429, 401):
+            if world.strikes(str(status)):
+                return httpx.Response(status, json={"error": {"message": request.headers["authorization"]}})
+        if world.strikes("cut off"):
+            return httpx.Response(200, json=completion("I was about to", finish="length"))
+        world.last_reply[self, name] = self.note(f"model {name} replies")
+        calls = []
+        for index, kind in enumerate(plan[turn].split(",") if turn < len(plan) else ()):
+            label = f"{name}/{turn}.{index}"
+            arguments = {"task": f"plan {label} {CHILDREN[kind]}"} if kind in CHILDREN else {"label": label}
+            calls.append((f"call_{turn}_{index}", kind, json.dumps(arguments)))
+        return httpx.Response(200, json=completion("Working." if calls else "Done.", *calls))
+
+    def tool(self, name):
+        world, idempotent = self.world, name in ("look", "flaky")
+
+        async def function(label: str, context: ToolContext) -> str:
+            if self.dead:
+                await trio.sleep_forever()
+            self.note(f"{name} {label} starts")
+            keys = world.attempts[label]
+            keys.append(context.idempotency_key)
+            world.expect(label in world.allowed, f"2: {label} runs without a decision")
+            world.expect(idempotent or len(keys) == 1, f"2: {label} runs twice")
+            world.expect(len(set(keys)) == 1, f"2: {label} has the keys {keys}")
+            if world.path:
+                marks = marks_of(label, world.stored(context.session_id))
+                world.expect(marks[-1:] == ["started"], f"2: {label} runs, and the journal has {marks}")
+            else:
+                world.expect(context.idempotency_key not in world.answered, f"2: {label} has a result")
+            with self.at_work(label):
+                await (trio.sleep_forever() if name == "slow" else world.pause(0.5))
+            if name == "broken" or (name == "flaky" and len(keys) == 1):
+                raise RuntimeError("the tool failed")
+            return f"did {label}"
+
+        return tool(function, name=name, description=name, idempotent=idempotent)
+
+    async def permission(self, request):
+        call = request.call
+        label = call.arguments.get("label") or call.arguments["task"].split()[1]
+        with self.at_work(label):
+            await self.world.pause(0.05)
+        if self.world.strikes("permission"):
+            raise RuntimeError("the hook failed")
+        if call.name in ("refund", "forbidden"):
+            return Ask("money") if call.name == "refund" else Deny("never")
+        self.world.allowed.add(label)
+        return Allow()
+
+    def shape(self, outgoing):
+        if self.world.strikes("shape"):
+            raise RuntimeError("the hook failed")
+        return outgoing.messages
+
+    async def on_event(self, event):
+        world = self.world
+        world.expect(KEY not in repr(event), f"5: the key is in a {type(event).__name__}")
+        if isinstance(event, events.ToolCallEnded):
+            world.answered.add(event.idempotency_key)
+        if isinstance(event, events.RunEnded) and not self.dead:
+            self.check_end(event.result)
+        await world.pause(0.002)
+        if world.strikes("on_event"):
+            raise RuntimeError("the hook failed")
+
+    def check_end(self, result):
+        world, texts = self.world, [message.content for message in result.conversation]
+        name = next(text for text in texts if text.startswith("plan ")).split()[1]
+        self.note(f"{name} ends {result.status} {result.reason} {result.error or ''}")
+        alive = [label for label in self.active if f"{label}/".startswith(f"{name}/")]
+        world.expect(not alive, f"3: {name} has ended, and {alive} are alive")
+        pairs = [([call.id for call in m.tool_calls], m.tool_call_id) for m in result.conversation]
+        world.expect(result.status == "waiting" or is_paired(pairs), f"1: {name} ended with {pairs}")
+        world.expect(result.reason != "crash" or "hook failed" in str(result.error), f"crash: {result.error}")
+        if result.reason == "cancelled":
+            world.cancelled.add(name)
+        if result.status == "completed":
+            for text, mail in world.mail.items():
+                if mail.session == name and mail.acknowledged < world.last_reply.get((self, name), 0):
+                    world.expect(text in texts, f"mail: {name} completed without reading {text}")
+
+
+def is_paired(messages):
+    """Whether each call has one result, straight after it. A message is (its calls, the call it answers)."""
+    waiting = []
+    for calls, answered in messages:
+        if answered != (waiting.pop(0) if waiting else None):
+            return False
+        waiting += calls
+    return not waiting
+
+
+def marks_of(label, entries):
+    """What the stored entries say has become of a call."""
+    calls = [
+        call for entry in entries if entry["kind"] == "replied" for call in entry["message"]["tool_calls"]
+    ]
+    positions = [position for position, call in enumerate(calls) if call["arguments"] == {"label": label}]
+    marks = [entry["kind"] for entry in entries if entry.get("position") in positions]
+    return [mark for mark in marks if mark in ("started", "unstarted", "answered")]

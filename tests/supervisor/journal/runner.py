@@ -1,0 +1,78 @@
+"""The other process in the journal's tests: `runner.py STORY JOURNAL [ARGUMENT]`.
+
+It reports in lines of JSON, and where it holds, a line of input lets it proceed.
+"""
+
+import json
+import os
+import resource
+import sys
+
+import structlog
+import trio
+
+from creche.agents import Agent, Message, ToolContext, tool
+from creche.agents.testing import ScriptedModel, call
+from creche.supervisor import Rules, open_supervisor, subagent
+
+
+def report(**facts):
+    print(json.dumps(facts), flush=True)
+
+
+async def hold(**facts):
+    report(**facts)
+    await trio.lowlevel.wait_readable(sys.stdin)
+    sys.stdin.readline()
+
+
+async def charge(context: ToolContext) -> str:
+    await hold(key=context.idempotency_key)
+    return "charged"
+
+
+def echo(request):
+    return f"Heard: {request.messages[-1].content}"
+
+
+async def pay(journal, kind="once"):
+    """Session `order` holds inside a charge: one that is safe to repeat, asked for, or a subagent's."""
+    tools = [tool(charge, idempotent=kind == "idempotent")]
+    agent = Agent(ScriptedModel([call("charge"), echo, echo]), tools=tools)
+    if kind == "delegated":
+        agent = Agent(ScriptedModel([call("clerk", task="Charge")]), tools=[subagent(agent, name="clerk")])
+    rules = Rules(ask="*") if kind == "asked" else None
+    async with open_supervisor(journal=journal, permission=rules) as supervisor:
+        session = await supervisor.spawn(agent, "Pay", id="order")
+        while (result := await session.result()).reason in ("approval", "suspended"):
+            await trio.sleep(0.05)
+        report(status=result.status, output=result.output, error=str(result.error))
+
+
+async def join(journal, name):
+    await hold(ready=True)
+    async with open_supervisor(journal=journal) as supervisor:
+        report(status=(await supervisor.run(Agent(ScriptedModel(["Hello"])), "Hi", id=name)).status)
+
+
+async def fill(journal, room):
+    """Charge again and again, with only `room` more bytes for the journal."""
+
+    async def charge(number: int) -> str:
+        report(charged=number)
+        return "x" * 5000
+
+    script = [Message("assistant", "y" * 5000, tool_calls=[call("charge", number=n)]) for n in range(10)]
+    async with open_supervisor(journal=journal) as supervisor:
+        limit = os.stat(f"{journal}-wal").st_size + int(room)  # noqa: PTH116
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        result = await supervisor.run(Agent(ScriptedModel(script), tools=[charge]), "Pay", id="order")
+        report(status=result.status, reason=result.reason, error=str(result.error))
+
+
+if __name__ == "__main__":
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    try:
+        trio.run(globals()[sys.argv[1]], *sys.argv[2:])
+    except KeyboardInterrupt:
+        report(interrupted=True)

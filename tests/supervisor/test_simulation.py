@@ -1,0 +1,116 @@
+"""Random stories in the simulated world. CRECHE_STORIES=5000 tells that many new ones."""
+
+import os
+
+import pytest
+import trio
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from creche.agents import ConfigError
+from simulation import FAULTS, TOOLS, simulate
+
+STORIES = int(os.environ.get("CRECHE_STORIES", 0))
+
+names = st.sampled_from("aabc")
+turns = st.lists(st.sampled_from(TOOLS), min_size=1, max_size=3).map(",".join)
+plans = st.lists(turns, min_size=1, max_size=3).map(" ".join)
+spawns = st.tuples(st.just("spawn"), names, plans, st.sampled_from([False, False, True]))
+actions = st.one_of(
+    spawns,
+    st.tuples(st.sampled_from(["send", "chat"]), names),
+    st.tuples(st.just("cancel"), names),
+    st.tuples(st.just("run"), names, st.sampled_from([0.01, 0.4, 100])),
+    st.tuples(st.just("decide"), st.booleans(), st.sampled_from([1, None])),
+    st.tuples(st.just("fault"), st.sampled_from(FAULTS), st.integers(1, 4)),
+    st.sampled_from([("crash",), ("crash",), ("stop",), ("fill the disk",), ("drain", 0), ("drain", 0.3)]),
+)
+
+
+def steps(actions):
+    """Each is an action, the process that it befalls, and the wait until the next."""
+    waits = st.sampled_from([0, 0, 0.001, 0.01, 0.03, 0.1, 0.3, 0.6, 2])
+    return st.tuples(actions, st.sampled_from([0, 0, 1]), waits)
+
+
+stories = st.builds(
+    list.__add__,
+    st.lists(steps(spawns), min_size=1, max_size=3),
+    st.lists(steps(actions), min_size=5, max_size=30),
+)
+
+
+def told(story):
+    async def tell(world):
+        for (action, *arguments), number, wait in story:
+            process = await world.process(number)
+            if action == "fault":
+                world.faults += [arguments[0]] * arguments[1]
+            elif action not in ("crash", "stop", "fill the disk"):
+                process.start(action, *arguments)
+            elif not world.path:
+                pass  # These would lose everything.
+            elif action == "crash":
+                process.crash()
+            elif action == "stop":
+                await process.stop()
+            else:
+                process.failing_writes += 1
+            await trio.sleep(wait)
+
+    return tell
+
+
+@pytest.mark.timeout(0 if STORIES else 180)
+@pytest.mark.parametrize("journal", [False, True], ids=["in memory", "journaled"])
+@settings(
+    max_examples=STORIES or 60,
+    derandomize=not STORIES,
+    database=None,
+    deadline=None,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+@given(story=stories, seed=st.integers(0, 999))
+def test_the_invariants_hold_whatever_happens(journal, story, seed):
+    simulate(told(story), seed=seed, journal=journal)
+
+
+def test_a_seed_replays_its_story_exactly():
+    story = [
+        (("spawn", "a", "board,flaky charge"), 0, 0),
+        (("spawn", "b", "team,look"), 1, 0.3),
+        (("chat", "a"), 1, 0.3),
+        (("crash",), 0, 0),
+    ]
+    first, again, other = (simulate(told(story), seed=seed).history for seed in (1, 1, 2))
+    assert first == again != other
+
+
+# Stories that once broke an invariant.
+
+
+def test_mail_does_not_overtake_earlier_mail_from_another_process():
+    async def story(world):
+        here, there = await world.process(0), await world.process(1)
+        await here.spawn("a", "slow")
+        await there.send("a")
+        await here.send("a")
+
+    for seed in range(5):
+        texts = [message.content for message in simulate(story, seed=seed).results["a"]]
+        assert texts.index("mail 0") < texts.index("mail 1")
+
+
+def test_a_session_whose_input_was_never_written_takes_no_mail():
+    """It would have run on the mail alone."""
+
+    async def story(world):
+        process = await world.process()
+        world.after_write = lambda _: setattr(process, "failing_writes", int(world.writes == 1))
+        await process.spawn("a", "charge")
+        assert (await process.sessions["a"].result()).reason == "journal"
+        with pytest.raises(ConfigError, match="there is no session"):
+            await process.send("a")
+
+    assert simulate(story).results["a"][0].content == "plan a charge"
