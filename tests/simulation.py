@@ -66,6 +66,8 @@ def simulate(story, *, seed=0, journal=True):
             mock.patch.object(_sqlite, "SQLite", lambda path, create: Disk(path, world)),
         ):
             stack.enter_context(patch)
+        gc.freeze()  # So that a collection looks only at what this story made.
+        stack.callback(gc.unfreeze)
         logs = stack.enter_context(structlog.testing.capture_logs())
         trio.run(world.live, story, clock=trio.testing.MockClock(autojump_threshold=0))
         world.expect(KEY not in repr(logs), "5: the key is in a log")

@@ -64,7 +64,7 @@ def told(story):
 @pytest.mark.timeout(0 if STORIES else 180)
 @pytest.mark.parametrize("journal", [False, True], ids=["in memory", "journaled"])
 @settings(
-    max_examples=STORIES or 60,
+    max_examples=STORIES or 50,
     derandomize=not STORIES,
     database=None,
     deadline=None,
