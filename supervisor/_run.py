@@ -235,7 +235,9 @@ class Run:
             self.fleet.leave(self)
         try:
             assert self.result
-            if self.result.status == "failed":
+            if self.result.status == "failed" and not (
+                self.fleet.take_over and self.result.reason == "journal"
+            ):
                 facts = {
                     "reason": self.result.reason,
                     "error": self.result.error and describe(self.result.error),
