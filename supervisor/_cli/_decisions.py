@@ -35,11 +35,19 @@ async def answer(
             shown = asked and (asked.call if edit is None else attrs.evolve(asked.call, arguments=edit))
             verb = "Denied" if isinstance(final, Deny) else "Approved"
             out(f"{verb} {one_line(id, 600)} {call_text(shown) if shown else ''}".rstrip())
-    say(
-        "The running batch takes it from here."
-        if read_status(location)
-        else "To go on, run its command again."
-    )
+        on_cluster = all([await _is_placed(journal, record) for record, _ in found])
+    if on_cluster:
+        say("The cluster's workers take it from here.")
+    elif read_status(location):
+        say("The running batch takes it from here.")
+    else:
+        say("To go on, run its command again.")
+
+
+async def _is_placed(journal: Journal, record: Record | None) -> bool:
+    while record and record.opened and record.opened.parent:
+        record = await journal.read(record.opened.parent)
+    return bool(record and record.placed)
 
 
 def whole_arguments(text: str) -> Object:
