@@ -16,12 +16,12 @@ from ...agents import Agent, ConfigError
 from ...agents._errors import describe
 from ...agents._json import plain
 from ...agents._nursery import open_plain_nursery
-from .. import Job, Result, Supervisor, events, open_supervisor
+from .. import Job, JournalError, Result, Supervisor, events, open_supervisor
 from .._journal import open_journal
 from ._input import Input
 from ._journals import path_of, write_status
 from ._output import Output, open_output
-from ._process import COMPLETED, watch_signals
+from ._process import BAD_USAGE, COMPLETED, watch_signals
 from ._progress import FIRST_ROWS, REMEDIES, Progress, Snapshot, Spending, answer_of, fields_of, is_final, why
 from ._setup import Setup
 from ._summary import exit_status, next_steps, summary
@@ -87,7 +87,8 @@ async def run_batch(setup: Setup, rows: Input, batch: Batch, open_runner: Opener
     survey = Survey(rows, setup.agent, Progress(total), Spending(setup.budget), batch.rerun)
     if batch.dry_run:
         return await _dry_run(survey, batch)
-    with open_output(batch.output, rows, journal=path_of(batch.journal)) as output:
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(open_output(batch.output, rows, journal=path_of(batch.journal)))
         if _is_missing(batch.journal) and Path(batch.output).stat().st_size:
             raise ConfigError(
                 f"{batch.output} has results, but there is no journal at {batch.journal}, so every row would "
@@ -100,6 +101,10 @@ async def run_batch(setup: Setup, rows: Input, batch: Batch, open_runner: Opener
         if survey.to_run:
             setup = attrs.evolve(setup, budget=survey.spending.remainder())
             await loop.run(open_runner(setup, batch, loop.on_event))
+        try:
+            stack.close()
+        except ConfigError as error:  # The night's summary is still worth having.
+            output.problem = str(error)
     progress, snapshot = survey.progress, loop.snapshot()
     kept = [f"Completed rows that keep their results, though their prompt has changed: {survey.kept:,}."]
     lines = [
@@ -108,14 +113,20 @@ async def run_batch(setup: Setup, rows: Input, batch: Batch, open_runner: Opener
         *summary(snapshot, progress, batch.output),
         *(["", loop.stopped] if loop.stopped and progress.counts["unfinished"] else []),
         *next_steps(progress, batch.journal, rows_beyond_limit=len(rows) - total),
+        *(["", f"Error: {output.problem}"] if output.problem else []),
     ]
-    status = exit_status(progress.counts, interrupted=loop.interrupted)
+    status = BAD_USAGE if output.problem else exit_status(progress.counts, interrupted=loop.interrupted)
     batch.tell("\n".join(lines), "batch.ended", exit_status=status, **plain(snapshot))
     return status
 
 
 async def _dry_run(survey: Survey, batch: Batch) -> int:
-    await _read_journal(survey, batch.journal, None)
+    try:
+        await _read_journal(survey, batch.journal, None)
+    except JournalError as error:
+        if "does not exist yet" not in str(error):  # A database that the batch would set up.
+            raise
+        await survey.read(None, None)
     for index in survey.to_run[:3]:
         row = survey.rows[index]
         out(f"{row.id} (line {row.line}), metadata {one_line(as_json(row.metadata))}\n{row.prompt[:2000]}\n")

@@ -10,11 +10,12 @@ from ...agents._json import plain
 from ...agents._nursery import open_plain_nursery
 from ...agents._threads import in_thread
 from .. import Allow, Approval, Deny, Result, Supervisor, events, open_supervisor
+from .._journal import open_journal
 from ._decisions import whole_arguments
 from ._journals import find_journal, journal_flag, journals_here
 from ._process import COMPLETED, FELL_SHORT, INTERRUPTED, WAITING, watch_signals
 from ._progress import answer_of, fields_of, why
-from ._sessions import asking, call_text
+from ._sessions import asking, call_text, read_session
 from ._setup import Setup
 from ._terminal import as_json, command, is_terminal, one_line, out, say
 
@@ -43,6 +44,9 @@ async def converse(
     """Returns the exit status. `again` is the command without its prompt."""
     if id and not journal:
         journal = find_journal(None) if journals_here() else "creche.journal"
+    if id and prompt is None:  # A mistyped id must not make a session.
+        async with open_journal(journal, create=False) as opened:
+            id = (await read_session(opened, id)).id
     printer, result, session_id = _Printer(streams=is_terminal(sys.stdout) and not in_json), None, id
     async with open_plain_nursery() as nursery:
 
@@ -74,7 +78,7 @@ async def converse(
         out(answer_of(result))
     if result and result.status == "completed":
         return COMPLETED
-    say(why(result) if result else "Interrupted.")
+    say(why(result) if result else "\nInterrupted.")
     for approval in result.approvals if result else ():
         how = f"\n    {command(['approve', approval.id, *journal_flag(journal)])}" if journal else ""
         say(f"  {asking(approval)}{how}")

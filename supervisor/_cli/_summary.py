@@ -21,7 +21,7 @@ def summary(snapshot: Snapshot, progress: Progress, output: str) -> Iterator[str
     counts = [f"{count:,} {state}" for state in (*STATES[1:], STATES[0]) if (count := snapshot.counts[state])]
     yield f"{plural(progress.total, 'row')}: {', '.join(counts)}"
     for count, problem in progress.commonest():
-        yield f"  {count:,} {problem.text} [{'first: ' * (count > 1)}{problem.id}]"
+        yield f"  {count:,} {problem.text} [{'such as ' * (count > 1)}{problem.id}]"
     yield f"Spent in all: {spent(snapshot)}. This run took {duration(snapshot.elapsed or 0)}."
     if snapshot.counts["unfinished"] < progress.total:
         yield f"Results: {output}"

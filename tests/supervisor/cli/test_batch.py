@@ -193,6 +193,28 @@ def test_another_terminal_watches_and_approves_while_the_batch_runs(creche, mode
     assert creche("top").stdout == "2 completed\n"
 
 
+def test_an_output_that_was_saved_during_the_run_is_left_alone_and_the_summary_still_comes(creche, model):
+    prepare(creche, 1)
+    model.reply = lambda request: creche.write("out.jsonl", "mine") or "done"
+    said = creche(*BATCH, status=2).stderr
+    assert ("1 row: 1 completed" in said, "Rename it" in said) == (True, True)
+    assert creche.lines("out.jsonl") == ["mine"]
+
+
+def test_a_full_disk_stops_the_batch_resumably(creche, model):
+    prepare(creche, 80)
+    model.reply = pays_once
+    creche.write(
+        "tools.py", f"import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (300_000, -1)){TOOLS}"
+    )
+    stopped = creche(*BATCH, "-j", "2", status=1).stderr
+    assert "the journal cannot be written" in stopped
+    assert "failed" not in statuses(creche)
+    prepare(creche, 80)
+    creche(*BATCH)
+    assert len(set(creche.lines("paid.log"))) == len(creche.lines("paid.log")) >= 78
+
+
 def interrupted(creche, model, gate, number=signal.SIGINT):
     prepare(creche, 20)
     model.reply = lambda request: gate.wait() and "done"
@@ -275,3 +297,16 @@ def test_a_journal_s_password_is_never_printed(creche):
     url = f"postgresql://me:hunter2@127.0.0.1:{free_port()}/db"
     for words in (["ls", "--journal", url], ["ls", url]):
         assert "hunter2" not in creche(*words, status=2).stderr
+
+
+@pytest.mark.servers
+def test_a_batch_keeps_its_journal_in_postgresql(creche, model, postgres_url):
+    prepare(creche, 1, ASKING)
+    model.reply, journal = pays_once, ("--journal", postgres_url)
+    assert "1 of 1 row would run" in creche(*BATCH, *journal, "--dry-run").stderr
+    said = creche(*BATCH, *journal, status=3).stderr + creche("show", "r0", *journal).stdout
+    assert ("creche:***@" in said, "hunter2" in said) == (True, False)
+    assert creche("top", *journal).stdout == "1 waiting\n"
+    creche("approve", "r0", *journal)
+    creche(*BATCH, *journal)
+    assert creche.lines("paid.log") == ["0 500"]

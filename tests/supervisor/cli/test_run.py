@@ -28,6 +28,7 @@ def test_a_session_continues_its_conversation(creche, model):
     for text in ("one", "two"):
         creche("run", "-m", "openai-chat:m", text, "--session", "chat")
     assert [message["content"] for message in model.requests[1]["messages"]] == ["one", "echo one", "two"]
+    assert "no session 'chta'" in creche("run", "-m", "openai-chat:m", "--session", "chta", status=2).stderr
 
 
 def test_approvals_are_asked_at_the_terminal_and_the_answer_is_streamed(creche, model):
