@@ -125,7 +125,7 @@ class World:
         self.writes, self.after_write = 0, lambda process: None
         self.faults, self.prompts, self.mail, self.results = [], {}, {}, {}
         self.attempts = collections.defaultdict(list)  # From a label to the key of each attempt.
-        self.allowed, self.answered = set(), set()
+        self.allowed, self.answered, self.closed = set(), set(), set()
         self.cancelled, self.continued = set(), set()
         self.disk_was_full = False
         self.last_reply = {}
@@ -426,6 +426,7 @@ class Process:
             keys = world.attempts[label]
             keys.append(context.idempotency_key)
             world.expect(label in world.allowed, f"2: {label} runs without a decision")
+            world.expect(label not in world.closed, f"2: {label} runs after its run has ended")
             world.expect(idempotent or len(keys) == 1, f"2: {label} runs twice")
             world.expect(len(set(keys)) == 1, f"2: {label} has the keys {keys}")
             if world.path:
@@ -478,6 +479,8 @@ class Process:
         pairs = [([call.id for call in m.tool_calls], m.tool_call_id) for m in result.conversation]
         world.expect(result.status == "waiting" or is_paired(pairs), f"1: {name} ended with {pairs}")
         world.expect(result.reason != "crash" or "hook failed" in str(result.error), f"crash: {result.error}")
+        if result.reason not in ("approval", "suspended", "journal"):  # Its results are final.
+            world.closed.update(c.arguments.get("label") for m in result.conversation for c in m.tool_calls)
         if result.reason == "cancelled":
             world.cancelled.add(name)
         if result.status == "completed":
