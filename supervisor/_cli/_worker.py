@@ -1,7 +1,9 @@
 """The commands that speak to Temporal: `creche worker`, and `creche batch --temporal`."""
 
 import contextlib
+import logging
 import signal
+import time
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ import trio
 from ...agents import Agent, ConfigError
 from ...agents._nursery import open_plain_nursery
 from .. import Budget, Job
+from .._log import warn
 from ..cluster import Cluster, open_cluster, open_worker
 from ..cluster._records import check_url
 from ._batch import Batch, OnEvent, Opener, Runner
@@ -29,6 +32,7 @@ async def run_worker(setups: Sequence[Setup], *, log_json: bool, **options: Any)
             "a worker's agents share their limits, retry, permission, rate limits and budget, and these "
             "files differ; run each in a worker of its own, with its own --task-queue"
         )
+    logging.getLogger("temporalio").addHandler(_TemporalLog())
     stopping, hurry = trio.Event(), trio.CancelScope()
 
     def tell(event: str, text: str) -> None:
@@ -60,6 +64,7 @@ def batch_on_cluster(
 ) -> tuple[Setup, Opener]:
     """The agent is loaded for its name and its answer's type. It needs no key here, and never runs here."""
     check_url(batch.journal)
+    logging.getLogger("temporalio").addHandler(_TemporalLog())
     for name in ("permission", "budget"):
         if flags[name] is not None:
             raise ConfigError(f"--{name} cannot cross to another machine; give it to creche worker")
@@ -71,6 +76,17 @@ def batch_on_cluster(
             yield _Remote(cluster, options), setup.agent
 
     return attrs.evolve(setup, budget=Budget(prices=setup.budget.prices)), open_runner
+
+
+class _TemporalLog(logging.Handler):
+    """In an outage the SDK warns of every heartbeat. This passes on a warning every few seconds."""
+
+    _quiet_until = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + 10
+            warn("temporal.warning", message=record.getMessage())
 
 
 @attrs.frozen

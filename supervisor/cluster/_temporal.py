@@ -1,11 +1,14 @@
 """The connection to Temporal. Its SDK is asyncio's, so it runs on a second thread."""
 
+import functools
+import logging
 from typing import Any, TypedDict, Unpack
 
 import attrs
 import trio
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from ...agents import ConfigError
@@ -81,12 +84,21 @@ async def connect(**settings: Unpack[Settings]) -> Temporal:
     if not (address := config.pop("temporal", usual)):
         raise ConfigError("name the Temporal server as HOST:PORT, or set TEMPORAL_ADDRESS")
     try:
-        return Temporal(await in_asyncio(lambda: Client.connect(address, **config)), queue)
+        return Temporal(
+            await in_asyncio(lambda: Client.connect(address, runtime=_runtime(), **config)), queue
+        )
     except (RuntimeError, ValueError) as error:
         raise ClusterError(
             f"cannot reach Temporal at {address} ({_describe(error, config.get('api_key'))}); "
             "check the address and the TLS settings, and that the server runs"
         ) from None
+
+
+@functools.cache
+def _runtime() -> Runtime:
+    """The default one logs to standard output, which is the application's."""
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio"))
+    return Runtime(telemetry=TelemetryConfig(logging=LoggingConfig(LoggingConfig.default.filter, forwarding)))
 
 
 def _describe(error: BaseException, api_key: str | None) -> str:

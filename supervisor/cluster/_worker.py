@@ -38,7 +38,8 @@ from ._workflow import ACTIVITY, Outcome, SessionWorkflow, heartbeat_timeouts
 
 _RELAY = 2  # Seconds between looks for posts that no signal announced.
 _FAREWELL = 10  # Seconds that Temporal gets to hear of a handover. After that, it times the activities out.
-_BEATS = 6  # In one heartbeat timeout.
+_POLLERS = 16
+_BEATS = 3  # In one heartbeat timeout. Each is a write for Temporal, for every running session.
 
 
 @contextlib.asynccontextmanager
@@ -228,7 +229,7 @@ class _Activities:
     async def keep_pulse(self) -> None:
         while True:
             self._pulse = time.monotonic()
-            await trio.sleep(self._timeout / _BEATS / 2)
+            await trio.sleep(self._timeout / _BEATS / 4)
 
     async def _poll(self, max_sessions: int) -> None:
         worker = temporalio.worker.Worker(
@@ -238,8 +239,12 @@ class _Activities:
             activities=[self._activity],
             workflow_runner=temporalio.worker.UnsandboxedWorkflowRunner(),
             max_concurrent_activities=max_sessions,
-            max_cached_workflows=0,  # No workflow belongs to a worker, so none waits for a dead one.
-            max_heartbeat_throttle_interval=timedelta(seconds=self._timeout / _BEATS),
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),  # The wait for a dead worker.
+            # With few pollers, all can be waiting at empty partitions while another has a backlog.
+            workflow_task_poller_behavior=temporalio.worker.PollerBehaviorSimpleMaximum(_POLLERS),
+            activity_task_poller_behavior=temporalio.worker.PollerBehaviorSimpleMaximum(_POLLERS),
+            nonsticky_to_sticky_poll_ratio=0.5,
+            max_heartbeat_throttle_interval=timedelta(seconds=self._timeout / _BEATS / 2),
             graceful_shutdown_timeout=timedelta(days=1),  # The Trio side ends them.
         )
         running = asyncio.ensure_future(worker.run())
@@ -267,7 +272,7 @@ class _Activities:
         except asyncio.CancelledError:  # It timed out, or someone stopped the workflow.
             answered.cancel()
             self._in_trio(lost.set)
-            raise
+            raise ApplicationError("stopped", category=ApplicationErrorCategory.BENIGN) from None
         return answered.result()
 
     def _in_trio(self, function: Callable[[], None]) -> None:
