@@ -53,6 +53,7 @@ class _Try:
     since: float | None = None
     """When it first failed or had to wait."""
     refusals: int = 0
+    refused_since: float = math.inf
 
 
 async def call_model(run: Run) -> Reply | e.Ended:
@@ -226,10 +227,11 @@ async def _wait_to_retry(run: Run, this: _Try, error: ProviderError) -> bool:
         if (error.retry_after or 0) > policy.max_outage:
             error.args = (f"{error} (it asks for a wait of {error.retry_after:g} s, beyond max_outage)",)
         return False
-    this.refusals += throttled
+    if throttled:
+        this.refusals, this.refused_since = this.refusals + 1, min(this.refused_since, now)
     deadline = _deadline(run, this, now)
     if this.refusals > policy.max_attempts:  # Refused again and again, though others get through.
-        deadline = min(deadline, (this.since or 0) + policy.max_outage)
+        deadline = min(deadline, this.refused_since + policy.max_outage)
     if (throttled or in_outage or not gate.ever_reached) and now + (
         error.retry_after or 0
     ) >= deadline + 1e-9:

@@ -1,4 +1,4 @@
-"""The gate that every call to one model passes: a thin Trio shell round the pacer, breaker and meters."""
+"""The gate that every call to one model passes: a thin Trio shell round four pure parts."""
 
 import math
 
@@ -10,8 +10,9 @@ from .._limits import RateLimit
 from .._log import warn
 from .._queue import FairQueue, Rank, Waiter
 from ._breaker import Breaker
+from ._ceiling import Ceiling
 from ._meters import Quota, Spacing
-from ._pacer import Pacer, Sent
+from ._pacer import Pacer
 
 
 @attrs.frozen(kw_only=True)
@@ -42,8 +43,12 @@ class Ticket:
     """Leave to make one attempt. It goes back through `succeed`, `fail` or `withdraw`."""
 
     caller: Caller
-    sent: Sent
-    number: int | None
+    number: int
+    at: float
+    ahead: int
+    """The calls in flight, plus the refusals so far."""
+    evidence: int | None
+    """Its number at the breaker."""
     tokens: float
 
 
@@ -51,7 +56,7 @@ class Gate:
     def __init__(self, info: ModelInfo, limit: RateLimit, nursery: trio.Nursery, keep: object) -> None:
         self.name, self._nursery, self._keep = info.name, nursery, keep
         self.last_error: ProviderError | None = None
-        self._pacer, self._breaker = Pacer(), Breaker()
+        self._pacer, self._ceiling, self._breaker = Pacer(), Ceiling(), Breaker()
         self._max_in_flight = limit.max_concurrency or info.max_concurrency or math.inf
         self._requests = Spacing(limit.requests_per_minute) if limit.requests_per_minute else None
         self._tokens = Spacing(limit.tokens_per_minute) if limit.tokens_per_minute else None
@@ -59,7 +64,8 @@ class Gate:
         self._max_tokens = info.max_tokens or 4096
         self._quotas: dict[str, Quota] = {}
         self._queue, self._queued = FairQueue[Ticket](), 0
-        self._in_flight = self._sends = 0
+        self._in_flight = self._sends = self._refusals = 0
+        self._refusing_since: float | None = None
         self._timer: trio.CancelScope | None = None
 
     @property
@@ -79,7 +85,7 @@ class Gate:
     def down_since(self) -> float | None:
         """Since when the endpoint has been down or has refused everything."""
         since = self._breaker.open_since
-        return self._pacer.refusing_since if since is None else since
+        return self._refusing_since if since is None else since
 
     def is_worth_trying(self, now: float) -> bool:
         """Whether the endpoint is up, or a probe may go at once."""
@@ -104,15 +110,16 @@ class Gate:
             raise
 
     def succeed(self, ticket: Ticket, reply: Reply) -> None:
-        self._pacer.succeed()
-        self._breaker.succeed(ticket.number)
+        self._refusing_since = None
+        self._ceiling.succeed()
+        self._breaker.succeed(ticket.evidence)
         if self._tokens and (cost := reply.usage.total_tokens):
             self._tokens.correct(cost - ticket.tokens)
             extra = cost - ticket.caller.tokens
             self._extra_tokens = extra if self._extra_tokens is None else (self._extra_tokens * 4 + extra) / 5
         for said in reply.allowances:
             quota = self._quotas.get(said.unit) or self._quotas.setdefault(said.unit, Quota())
-            quota.update(said, reply.usage, ticket.sent.number, ticket.sent.at, trio.current_time())
+            quota.update(said, reply.usage, ticket.number, ticket.at, trio.current_time())
         self._leave()
 
     def fail(self, ticket: Ticket, error: ProviderError) -> None:
@@ -121,15 +128,13 @@ class Gate:
         if self._tokens:
             self._tokens.correct(-ticket.tokens)
         if error.kind == "throttled":
-            self._pacer.refuse(now, ticket.sent, error.retry_after)
-            for quota in self._quotas.values():
-                quota.trickles &= quota.ready_at(self._sends) == -math.inf
+            self._refuse(now, ticket, error.retry_after)
         elif error.retryable:
-            self._breaker.fail(now, ticket.number, caller.session_id)
+            self._breaker.fail(now, ticket.evidence, caller.session_id)
             caller.failures += 1
-            caller.first_failure = caller.first_failure or ticket.number
+            caller.first_failure = caller.first_failure or ticket.evidence
         else:  # An endpoint that refuses a request is up.
-            self._breaker.succeed(ticket.number)
+            self._breaker.succeed(ticket.evidence)
         if error.retryable:  # A copy, since a traceback would keep the failed session alive.
             self.last_error = ProviderError(str(error), kind=error.kind, status=error.status)
         if self.is_open and not was_open:
@@ -139,7 +144,7 @@ class Gate:
     def withdraw(self, ticket: Ticket, *, sent: bool) -> None:
         """The attempt was cancelled, or never made."""
         if not sent:
-            self._pacer.withdraw(ticket.sent)
+            self._pacer.ready_at = min(self._pacer.ready_at, ticket.at)
             for meter, amount in ((self._requests, 1), (self._tokens, ticket.tokens)):
                 if meter:
                     meter.correct(-amount)
@@ -148,7 +153,7 @@ class Gate:
     def give_up(self) -> None:
         """A call has stopped waiting for the endpoint. When the last one has, the gate starts afresh."""
         if not self._queued:
-            self._pacer = attrs.evolve(Pacer(), sends=self._sends)
+            self._pacer, self._ceiling, self._refusing_since = Pacer(), Ceiling(), None
             self._breaker.close()
             self._quotas.clear()
 
@@ -162,10 +167,20 @@ class Gate:
             breaker="open" if self.is_open else "closed",
         )
 
+    def _refuse(self, now: float, ticket: Ticket, retry_after: float | None) -> None:
+        met = ticket.ahead - self._refusals  # Less those ahead of it that have been refused since.
+        self._refusals += 1
+        if self._refusing_since is None:
+            self._refusing_since = now
+        if not self._ceiling.refuse(met):
+            self._pacer.refuse(now, ticket.number, retry_after)
+        for quota in self._quotas.values():
+            quota.trickles &= quota.ready_at(self._sends) == -math.inf
+
     def _ready_at(self) -> float:
-        if self._in_flight >= self._max_in_flight:
+        if self._in_flight >= self._max_in_flight or self._in_flight >= self._ceiling.limit:
             return math.inf
-        when = max(self._pacer.ready_at(self._in_flight), self._breaker.ready_at())
+        when = max(self._pacer.ready_at, self._breaker.ready_at())
         for meter in (self._requests, self._tokens):
             if meter:
                 when = max(when, meter.ready_at)
@@ -180,10 +195,11 @@ class Gate:
         if self._tokens:
             tokens = caller.tokens + (self._max_tokens if self._extra_tokens is None else self._extra_tokens)
             self._tokens.spend(now, tokens)
-        sent = self._pacer.send(now, self._in_flight)
+        ahead, evidence = self._in_flight + self._refusals, self._breaker.send(now, caller.first_failure)
         self._in_flight += 1
         self._sends += 1
-        return Ticket(caller, sent, self._breaker.send(now, caller.first_failure), tokens)
+        self._pacer.send(now, self._sends)
+        return Ticket(caller, self._sends, now, ahead, evidence, tokens)
 
     def _leave(self) -> None:
         self._in_flight -= 1

@@ -1,159 +1,163 @@
-"""The rate and the concurrency that an endpoint allows, learnt from its 429s. Pure: it is handed the time.
+"""The rate that an endpoint allows, learnt from its 429s. Pure: it is handed the time.
 
-A refusal comes back at once and a success much later, so evidence is judged in the order of sending, and
-a request counts as accepted until it is refused.
+A refusal comes back at once and a success much later, so only refusals are counted, each against the
+requests that were sent around it. That holds whatever the latency.
 
 - It starts unpaced, and begins to pace when refusals are clearly more than stray ones would be.
-- The endpoint has nothing left at a refusal. So what it accepted between two refusals, over the time
-  between them, is its rate, whatever its latency. Each is timed at its Retry-After, which for a fixed
-  window is the window's end.
-- While nothing is refused the rate grows, at first gently.
-- A refusal also caps the calls in flight at the number that it met. If that was not the cause, the cap
-  is soon outgrown.
-- Refusals in a row hold everyone until Retry-After has passed. Then one request tries.
-- If cutting the rate does not make refusals rarer, they are noise: the cuts are undone.
+- Then it searches for the limit in rounds of sends. A calm round raises the rate, and one with too many
+  refusals cuts it. Steps start small, and grow while they go the same way.
+- Many refusals in a row mean that nothing is accepted for now, as at the end of a fixed window. Everyone
+  is held until Retry-After, or for a time that doubles.
+- If cut after cut does not end the refusals, they may be noise, and a much higher rate is tried. Under a
+  real limit their share jumps, which ends the trial at once.
 """
 
 import collections
 import math
-from typing import NamedTuple
 
 import attrs
 
-_WINDOW = 40  # The latest sends, by which an unpaced endpoint is judged.
+_RECENT = 40  # The latest sends, by which an unpaced endpoint is judged.
 _STRAY = 0.15  # The share of them that may be refused without starting to pace.
 _TOLERATED = 0.03  # The same for cutting the rate, once paced.
-_STREAK = 4
-_FORGET = 120  # Seconds without a refusal or a paced send, after which pacing ends.
-_GROWTH = ((6, 0.03), (9, 0.10), (13, 0.25), (math.inf, 1.0))  # Up to so many calm beats, so much a beat.
+_RAISES = (0.01, 0.015, 0.02, 0.02, 0.03, 0.03, 0.05, 0.05, 0.1, 0.1, 0.15, 0.15, 0.2, 0.3, 0.5, 1.0)
+_CUTS = (0.06, 0.1, 0.2, 0.35, 0.5)
+_SLOWEST = 0.1
+_FORGET = 120  # Seconds of disuse after which pacing ends.
 
 
-class Sent(NamedTuple):
-    number: int
-    at: float
-    ahead: int
-    """The calls that were in flight."""
-    refusals: int
-    """Those that had come back, in all."""
+def _most(share: float, sent: float, sigmas: float = 2) -> float:
+    """How many of `sent` requests chance could refuse, if it refuses this share."""
+    return share * sent + sigmas * math.sqrt(share * (1 - share) * sent)
 
 
-class _Mark(NamedTuple):
-    number: int
-    reopens: float
-    refusals: int
+@attrs.define
+class _Count:
+    """The requests since some moment."""
 
+    since: float = -math.inf
+    sent: int = 0
+    refused: int = 0
 
-def _clearly_above(share: float, refused: int, sent: int) -> bool:
-    return refused > share * sent + 2 * math.sqrt(share * (1 - share) * sent) + 0.5
+    @property
+    def share(self) -> float:
+        return self.refused / max(self.sent, self.refused, 1)
+
+    def accepted_rate(self, now: float) -> float:
+        return max(self.sent - self.refused, 1) / max(now - self.since, 0.001)
 
 
 @attrs.define
 class Pacer:
     rate: float | None = None
     """Requests a second, or `None` while unpaced."""
-    cap: float = math.inf
-    refusing_since: float | None = None
-    """The first refusal since the last success."""
+    ready_at: float = -math.inf
+    _refused: collections.deque[int] = attrs.Factory(lambda: collections.deque[int](maxlen=_RECENT))
     _sends: int = 0
-    _refusals: int = 0
-    _refused: collections.deque[int] = attrs.Factory(lambda: collections.deque[int](maxlen=_WINDOW))
-    _met: collections.deque[int] = attrs.Factory(lambda: collections.deque[int](maxlen=3))
-    _times: collections.deque[float] = attrs.Factory(lambda: collections.deque[float](maxlen=_WINDOW))
-    _next: float = -math.inf
-    _hold: float = -math.inf
+    _old_news: int = 0
+    """Requests up to this number were sent before the last cut."""
+    _window: _Count = attrs.Factory(_Count)
+    _window_ends: bool = False
+    _round: _Count = attrs.Factory(_Count)
+    _descent: _Count = attrs.Factory(_Count)
+    _top: float = 0
+    """The rate from which the latest cuts began."""
+    _raises: int = 0
+    _cuts: int = 0
     _holds: int = 0
-    _mark: _Mark | None = None
-    _cut_at: int = 0
-    _calm: float = 0
-    _successes: int = 0
-    _active: float = 0
     _noise: float = 0
-    _cuts: list[tuple[float, float]] = attrs.Factory(list[tuple[float, float]])
+    """During a trial, the share of refusals that is borne."""
 
-    def ready_at(self, in_flight: int) -> float:
-        return math.inf if in_flight >= self.cap else max(self._next, self._hold)
-
-    def send(self, now: float, in_flight: int) -> Sent:
-        self._sends += 1
-        self._times.append(now)
-        if self.rate is not None:
-            self._pace(now, self.rate)
-        return Sent(self._sends, now, in_flight, self._refusals)
-
-    def withdraw(self, sent: Sent) -> None:
-        """The request was not made after all, so its turn passes to the next."""
-        self._next = min(self._next, sent.at)
-
-    def succeed(self) -> None:
-        self.refusing_since = None
-        self._successes += 1
-        if self.cap < math.inf and self._successes % 25 == 0:
-            self.cap = self.cap + 2 ** (self._successes // 25 - 1) if self._successes < 300 else math.inf
-
-    def refuse(self, now: float, sent: Sent, retry_after: float | None) -> None:
-        if self.refusing_since is None:
-            self.refusing_since = now
-        met = sent.ahead - (self._refusals - sent.refusals)
-        self._refusals += 1
-        self._refused.append(sent.number)
-        self._active = now
+    def send(self, now: float, number: int) -> None:
+        self._sends, idle = number, now - self.ready_at
+        if self._window_ends:
+            self._start_over(now)
+        elif idle > _FORGET:
+            self.rate = None
         if self.rate is None:
-            recent = sum(abs(number - sent.number) < _WINDOW for number in self._refused)
-            share = max(_STRAY, self._noise)
-            if recent >= _STREAK and _clearly_above(share, recent, min(_WINDOW, sent.number)):
-                self._start(now, sent, retry_after or 1, met, recent)
+            if now - self._window.since > 2:
+                self._window = _Count(now)
+            self._window.sent += 1
             return
-        if not self._noise:
-            self._met.append(met)
-            self.cap, self._successes = max(1, *self._met), 0
-        if sent.number > self._cut_at:
-            self._judge(now, sent, retry_after, self.rate)
+        if self._round.sent >= self._round_size(self.rate):
+            self._raise(now, self.rate)
+        if not self._round.sent:
+            self._round.since = now
+        for count in (self._window, self._round, self._descent):
+            count.sent += 1
+        catch_up = 0.05 if self.rate > 20 else 0  # For a timer that fires late.
+        self.ready_at = max(self.ready_at, now - catch_up) + 1 / self.rate
 
-    def _start(self, now: float, sent: Sent, wait: float, met: int, recent: int) -> None:
-        """The first guess: what is in flight went through in one wait, or the recent sends that did."""
-        lately = (len(self._times) - recent) / (now + wait - self._times[0])
-        self.rate = max(met / wait, lately, 1 / wait)
-        self._calm = _GROWTH[1][0] if met > 0 or lately > 0 else _GROWTH[2][0]
-        self._hold, self._holds, self._cut_at, self._mark = now + wait, 1, self._sends, None
-
-    def _pace(self, now: float, rate: float) -> None:
-        if now - self._active > _FORGET and now - self._next > _FORGET:
-            self.rate, self.cap, self._mark = None, math.inf, None
+    def refuse(self, now: float, number: int, retry_after: float | None) -> None:
+        self._refused.append(number)
+        self._window.refused += 1
+        if number <= self._old_news:
             return
-        if now - self._next < 1 / rate + 0.1:  # The rate is in use, so it is worth raising.
-            growth = next(growth for beats, growth in _GROWTH if self._calm < beats)
-            beats = min(1 / rate, 0.1 if growth < 0.25 else 0.5)  # A beat is a second, and several sends.
-            self._calm += beats
-            self.rate = min(rate * (1 + growth * beats), 1e6)
-        self._next = max(self._next, now - min(0.05, 10 / rate) * (rate > 20)) + 1 / rate
-
-    def _judge(self, now: float, sent: Sent, retry_after: float | None, rate: float) -> None:
-        mark, here = self._mark, _Mark(sent.number, sent.at + (retry_after or 0), self._refusals)
-        streak = all(sent.number - back in self._refused for back in range(1, _STREAK))
-        if streak and not self._noise:
-            again = sent.number == self._cut_at + 1 and self._holds
-            self._holds = self._holds + 1 if again else 1
-            self._hold = now + (retry_after or min(8, 2 ** (self._holds - 2)))
-            self._cut_at = self._sends
-            if again:
-                return
-        if mark is None:
-            self._mark = here
+        if self.rate is None:
+            recent = sum(abs(each - number) < _RECENT for each in self._refused)
+            if recent > max(3, _most(_STRAY, min(_RECENT, number), sigmas=3)):
+                self._end_window(now + (retry_after or 1))
             return
-        sends, refused = sent.number - mark.number, self._refusals - mark.refusals
-        span = here.reopens - mark.reopens
-        if sends <= refused or span < 0.25:
-            return
-        if _clearly_above(max(_TOLERATED, self._noise), refused, sends):
-            if refused >= 3 or rate < 10:
-                self._cut(rate, (sends - refused) / span, refused / sends)
-        elif sends >= 20:
-            self._mark = here
+        self._round.refused += 1
+        self._descent.refused += 1
+        if retry_after and retry_after > 2 and self._in_a_row(number, 3):
+            self._end_window(now + retry_after)
+        elif not self._noise and self._in_a_row(number, 8):
+            self._hold(now, retry_after, self.rate)
+        elif self._round.refused > self._bearable(self.rate):
+            self._cut(now, self.rate)
 
-    def _cut(self, rate: float, accepted: float, share: float) -> None:
-        self._cuts = [*self._cuts[-3:], (rate, share)] if self._calm < 3 else [(rate, share)]
-        self.rate, self._calm, self._cut_at, self._mark = 0.97 * min(rate, accepted), 0, self._sends, None
-        first_rate, first_share = self._cuts[0]
-        if len(self._cuts) == 4 and self.rate < first_rate / 2 and first_share / 2 < share < 0.6:
-            self._noise = sum(share for _, share in self._cuts) / 4
-            self.rate, self.cap, self._calm, self._cuts = first_rate, math.inf, _GROWTH[1][0], []
+    def _in_a_row(self, number: int, count: int) -> bool:
+        return all(number - back in self._refused for back in range(1, count))
+
+    def _round_size(self, rate: float) -> float:
+        return 30 if self._noise else max(rate / 2, 10 if self._raises < len(_RAISES) else 1)
+
+    def _bearable(self, rate: float) -> float:
+        size = self._round_size(rate)
+        return _most(self._noise, size, sigmas=2.5) if self._noise else _most(_TOLERATED, max(size, 10))
+
+    def _end_window(self, reopens: float) -> None:
+        self.ready_at, self._old_news, self._window_ends = reopens, self._sends, True
+
+    def _start_over(self, now: float) -> None:
+        """By now every refusal has come back, so what the last window accepted is known."""
+        self.rate, self._round = self._window.accepted_rate(self.ready_at), _Count()
+        self._raises = 0 if self._window.share < 1 else len(_RAISES)
+        self._window, self._window_ends = _Count(now), False
+        self._noise = self._top = self._cuts = 0
+        self._refused.clear()
+
+    def _raise(self, now: float, rate: float) -> None:
+        is_calm = self._noise or self._round.share <= 2 * _TOLERATED
+        in_use = self._round.sent >= 0.5 * rate * (now - self._round.since)
+        self._round, self._holds, self._cuts = _Count(), 0, max(0, self._cuts - 1)
+        if not is_calm:
+            self.rate, self._raises = rate * 0.98, min(self._raises, 4)
+        elif in_use:
+            self.rate = min(rate * (1 + _RAISES[min(self._raises, len(_RAISES) - 1)]), 1e6)
+            self._raises += 1
+        if self._raises > 4:
+            self._top = 0
+
+    def _cut(self, now: float, rate: float) -> None:
+        descent = self._descent
+        step = min(_CUTS[min(self._cuts, len(_CUTS) - 1)], max(self._round.share, _CUTS[0]))
+        if self._noise:
+            step, self._noise, self._top = min(self._round.share, 0.75), 0, 0
+        elif rate > self._top:
+            self._top, self._descent = rate, _Count(now)
+        elif descent.sent >= 20 and descent.share < 0.6 and rate < 0.8 * descent.accepted_rate(now):
+            self._noise, self._raises, self._cuts = min(descent.share, 0.45), len(_RAISES), 0
+            return self._change(rate * 2.5)
+        self._cuts, self._raises, self._holds = self._cuts + 1, 0, 0
+        return self._change(rate * (1 - step))
+
+    def _hold(self, now: float, retry_after: float | None, rate: float) -> None:
+        self.ready_at = now + min(retry_after or 8, 0.25 * 2 ** min(self._holds, 5))
+        self._change(rate if self._holds and rate < 20 else max(rate, self._top) / 2)
+        self._holds, self._top, self._cuts = self._holds + 1, 0, 0
+        self._raises = 0 if self._holds == 1 else len(_RAISES) - (2 if rate > 5 else 0)
+
+    def _change(self, rate: float) -> None:
+        self.rate, self._old_news, self._round = max(rate, _SLOWEST), self._sends, _Count()

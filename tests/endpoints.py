@@ -1,0 +1,163 @@
+"""A simulated model endpoint on Trio's virtual clock, with the limits that vendors really set."""
+
+import collections
+import math
+import random
+
+import attrs
+import trio
+import trio.testing
+
+from creche.agents import Agent, Allowance, Message, ModelInfo, ProviderError, Reply, ToolCall, Usage
+from creche.supervisor import open_supervisor
+
+
+def throttled(retry_after):
+    return ProviderError("too many requests", status=429, retry_after=retry_after)
+
+
+@attrs.define
+class Bucket:
+    """A token bucket that holds `burst` seconds of its rate. `rate` may be a function of the time."""
+
+    rate: object
+    burst: float = 1
+    retry_after: float | None = 1
+    unit: str = "requests"
+    announced: bool = False
+    level: float = math.inf
+    at: float = 0
+
+    def admit(self, endpoint, now, job, tokens):
+        rate = self.rate(now) if callable(self.rate) else self.rate
+        size, cost = max(1, rate * self.burst), 1 if self.unit == "requests" else tokens
+        self.level, self.at = min(size, self.level + (now - self.at) * rate), now
+        if self.level < cost:
+            raise throttled(self.retry_after)
+        self.level -= cost
+        said = Allowance(
+            unit=self.unit, limit=size, remaining=int(self.level), reset=(size - self.level) / rate
+        )
+        return said if self.announced else None
+
+
+@attrs.define
+class Windows:
+    """So many requests in each fixed window."""
+
+    limit: int
+    seconds: float = 60
+    says_when: bool = True
+    announced: bool = False
+    used: collections.Counter = attrs.Factory(collections.Counter)
+
+    def admit(self, endpoint, now, job, tokens):
+        window, left = now // self.seconds, self.seconds - now % self.seconds
+        if self.used[window] >= self.limit:
+            raise throttled(math.ceil(left) if self.says_when else None)
+        self.used[window] += 1
+        said = Allowance(
+            unit="requests", limit=self.limit, remaining=self.limit - self.used[window], reset=left
+        )
+        return said if self.announced else None
+
+
+@attrs.define
+class Cap:
+    """So many requests at once."""
+
+    limit: int
+
+    def admit(self, endpoint, now, job, tokens):
+        if endpoint.in_flight >= self.limit:
+            raise throttled(1)
+
+
+@attrs.define
+class Faults:
+    """Fails a request with `status` where `when(now, job)`, and then only for a `share` of them."""
+
+    when: object = lambda now, job: True
+    share: float = 1
+    status: int | None = 503
+
+    def admit(self, endpoint, now, job, tokens):
+        if self.when(now, job) and endpoint.dice.random() < self.share:
+            if self.status is None:
+                raise ProviderError("cannot connect", kind="unreachable")
+            raise throttled(1) if self.status == 429 else ProviderError("down", status=self.status)
+
+
+class Endpoint:
+    """Asks for a tool `steps - 1` times and then answers. The prompt is the job's number."""
+
+    def __init__(self, *rules, latency=(0.05, 0.05), steps=6, tokens=(100, 100), seed=0, name="simulated"):
+        self.info, self.dice = ModelInfo(name), random.Random(seed)
+        self.rules, self.latency, self.steps, self.tokens = rules, latency, steps, tokens
+        self.in_flight = self.peak = self.spent = 0
+        self.accepted, self.refused = [], []
+
+    async def complete(self, request, on_chunk):
+        job, tokens = int(request.messages[0].content), self.dice.randint(*self.tokens)
+        await trio.sleep(self.dice.uniform(0.004, 0.005))
+        now = trio.current_time()
+        try:
+            said = [rule.admit(self, now, job, tokens) for rule in self.rules]
+        except ProviderError:
+            self.refused.append(now)
+            await trio.sleep(0.005)
+            raise
+        self.accepted.append(now)
+        self.spent += tokens
+        self.in_flight += 1
+        self.peak = max(self.peak, self.in_flight)
+        try:
+            await trio.sleep(self.dice.uniform(*self.latency))
+        finally:
+            self.in_flight -= 1
+        await trio.sleep(0.005)
+        more = len(request.messages) // 2 + 1 < self.steps
+        message = Message("assistant", "done", tool_calls=[ToolCall("c", "work")] * more)
+        return Reply(message, Usage(tokens, 0), allowances=list(filter(None, said)))
+
+    @property
+    def refused_share(self):
+        return len(self.refused) / (len(self.refused) + len(self.accepted))
+
+    @property
+    def rate(self):
+        """Accepted requests a second, up to the last of them."""
+        return len(self.accepted) / self.accepted[-1]
+
+
+async def work() -> str:
+    """Do some work."""
+    return "ok"
+
+
+def simulate(main, seed=0):
+    """Run `main` on a virtual clock that starts at 0, with Trio's scheduler and the backoff jitter seeded."""
+    scheduler = trio._core._run
+    random.seed(seed)
+    scheduler._r.seed(seed)
+    before, scheduler._ALLOW_DETERMINISTIC_SCHEDULING = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, True
+    try:
+        return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    finally:
+        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before
+
+
+def run_fleet(endpoint, sessions, *, seed=0, fallbacks=(), **options):
+    """Each job's result and the time at which it ended, in the order of the jobs."""
+
+    async def main():
+        agent, ended = Agent(endpoint, tools=[work], fallbacks=fallbacks), {}
+        async with (
+            open_supervisor(**options) as supervisor,
+            supervisor.map(agent, map(str, range(sessions))) as results,
+        ):
+            async for result in results:
+                ended[result.index] = result, trio.current_time()
+        return [ended[job] for job in range(sessions)]
+
+    return simulate(main, seed)
