@@ -1,0 +1,148 @@
+"""What is PostgreSQL's own. The contract that it shares with SQLite is in tests/supervisor/journal."""
+
+import subprocess
+import sys
+import traceback
+
+import psycopg
+import pytest
+import trio
+from postgres import PASSWORD, execute
+from programs import free_port
+
+from creche.agents import Agent, ConfigError, CrecheError
+from creche.agents.testing import ScriptedModel
+from creche.supervisor import JournalError, SessionBusy, open_supervisor
+from creche.supervisor._journal import _postgres, open_journal
+
+pytestmark = pytest.mark.servers
+
+
+async def run(url, answer="hello", **options):
+    async with open_supervisor(journal=url) as supervisor:
+        return await supervisor.run(Agent(ScriptedModel([answer])), "hi", **options)
+
+
+async def test_many_that_start_at_once_make_one_schema_beside_other_tables(postgres_url):
+    execute(postgres_url, "CREATE TABLE sessions (theirs INTEGER)")
+    async with trio.open_nursery() as nursery:
+        for _ in range(12):
+            nursery.start_soon(run, postgres_url)
+    assert execute(postgres_url, "SELECT * FROM creche.creche_format") == [(1,)]
+    assert execute(postgres_url, "SELECT count(*) FROM creche.sessions WHERE status = 'completed'") == [(12,)]
+    assert execute(postgres_url, "SELECT * FROM public.sessions") == []
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("UPDATE creche.creche_format SET version = 2", "has format 2.*upgrade"),
+        ("DROP TABLE creche.creche_format", "not a creche journal"),
+        ("DROP TABLE creche.posts", "damaged"),
+    ],
+)
+async def test_a_newer_foreign_or_damaged_schema_is_refused(postgres_url, change, words):
+    await run(postgres_url)
+    execute(postgres_url, change)
+    with pytest.raises(JournalError, match=words):
+        await run(postgres_url)
+
+
+async def test_a_reader_creates_nothing(postgres_url):
+    with pytest.raises(JournalError, match="does not exist yet"):
+        async with open_journal(postgres_url, create=False):
+            pass
+    assert execute(postgres_url, "SELECT 1 FROM pg_namespace WHERE nspname = 'creche'") == []
+
+
+async def test_a_database_that_cannot_hold_all_text_is_refused(postgres):
+    with pytest.raises(JournalError, match=r"LATIN1.*UTF8"):
+        await run(postgres.new_database("TEMPLATE template0 ENCODING 'LATIN1'"))
+
+
+async def test_odd_text_survives(postgres_url):
+    text, id = "NUL \0 \\u0000 \1\2 ? $1 %s '; -- 🦀", "\1\2?%s'" + "🦀" * 494
+    await run(postgres_url, text, id=id, metadata={text: text})
+    async with open_supervisor(journal=postgres_url) as supervisor:
+        result = await supervisor.get(id)
+    assert (result.session_id, result.output, result.metadata) == (id, text, {text: text})
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://creche:SECRET@127.0.0.1:{port}/postgres",
+        "postgresql://creche:SECRET@127.0.0.1:{closed}/postgres",
+        "postgresql://creche@127.0.0.1:{port}/postgres?password=SECRET",
+        "postgresql://creche:SECRET%zz@127.0.0.1:{port}/postgres",
+        "postgresql://creche:a@SECRET@127.0.0.1:{port}/postgres",
+        "postgresql://127.0.0.1:a/SECRET@127.0.0.1:{port}/postgres",
+        "postgresql://creche:SECRET@127.0.0.1:{port}/postgres?nonsense=1",
+    ],
+)
+async def test_no_error_shows_the_password(postgres, url):
+    with pytest.raises(CrecheError) as caught:
+        await run(url.format(port=postgres.port, closed=free_port()))
+    assert "SECRET" not in "".join(traceback.format_exception(caught.value))
+
+
+async def test_a_runner_keeps_its_sessions_in_the_seconds_after_a_restart(
+    postgres, postgres_url, monkeypatch
+):
+    monkeypatch.setattr("creche.supervisor._journal._durable.POLL", 3600)  # It is slow to notice.
+    async with open_journal(postgres_url) as runner:
+        claim = await runner.claim("job")
+        postgres.stop()
+        postgres.start()
+        async with open_journal(postgres_url) as rival:
+            with pytest.raises(SessionBusy):
+                await rival.claim("job")
+        assert await claim.release()
+        assert execute(postgres_url, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == [(1,)]
+
+
+async def test_a_deadlock_is_repeated(postgres_url):
+    def deadlock(theirs):
+        theirs.execute("SET deadlock_timeout = '60s'")  # So that the journal is the victim.
+        while not execute(postgres_url, "SELECT 1 FROM pg_locks WHERE NOT granted"):
+            pass
+        theirs.execute("SELECT 1 FROM creche.sessions WHERE id = 'a' FOR UPDATE")
+        theirs.rollback()
+
+    for id in "ab":
+        await run(postgres_url, id=id)
+    async with open_supervisor(journal=postgres_url) as supervisor:
+        with psycopg.connect(postgres_url) as theirs:
+            theirs.execute("SELECT 1 FROM creche.entries WHERE session = 'a' FOR UPDATE")
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(trio.to_thread.run_sync, deadlock, theirs)
+                await supervisor.forget("a")
+        assert (await supervisor.get("a"), (await supervisor.get("b")).output) == (None, "hello")
+
+
+async def test_a_long_outage_is_an_error_and_the_journal_works_again_after_it(
+    postgres, postgres_url, monkeypatch
+):
+    monkeypatch.setattr(_postgres, "_PATIENCE", 0.5)
+    await run(postgres_url, id="job")
+    async with open_supervisor(journal=postgres_url) as supervisor:
+        postgres.stop()
+        try:
+            with pytest.raises(JournalError, match="Check the server") as caught:
+                await supervisor.get("job")
+        finally:
+            postgres.start()
+        assert PASSWORD not in str(caught.value)
+        assert (await supervisor.get("job")).output == "hello"
+
+
+@pytest.mark.parametrize(
+    ("missing", "module"), [("psycopg", "_journal._postgres"), ("temporalio", "cluster")]
+)
+def test_a_missing_extra_is_named(missing, module):
+    program = f"import sys; sys.modules[{missing!r}] = None; import creche.supervisor.{module}"
+    last = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True
+    ).stderr.splitlines()[-1]
+    assert ConfigError.__name__ in last
+    assert "creche[cluster]" in last
