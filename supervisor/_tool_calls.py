@@ -106,6 +106,7 @@ async def _run(run: Run, ready: _Ready) -> None:
     if run.listeners:
         await run.listeners.event(ToolCallStarted(run.id, attrs.evolve(open.call, arguments=arguments), key))
     if isinstance(tool.function, Delegate):
+        await _confirm(run)
         if (done := await delegate(run, open, tool.function, arguments)) is None:
             return
         result, usage = done
@@ -123,8 +124,7 @@ async def _invoke(run: Run, ready: _Ready, key: str) -> Message:
         session_id=run.id, idempotency_key=key, metadata=run.record.metadata, deps=run.session.deps
     )
     while True:
-        if run.fleet.confirm_within:
-            await run.claim.confirm(run.fleet.confirm_within)
+        await _confirm(run)
         try:
             return open.call.result(await tool.invoke(arguments, context, run.plan.limits.tool_timeout))
         except TOOL_FAILURES as error:
@@ -134,6 +134,12 @@ async def _invoke(run: Run, ready: _Ready, key: str) -> Message:
             await run.announce_retry(error, attempt, delay, open.call)
         await trio.sleep(delay)
         attempt += 1
+
+
+async def _confirm(run: Run) -> None:
+    """A worker may have been paused, and replaced, since it marked the call started."""
+    if run.fleet.confirm_within:
+        await run.claim.confirm(run.fleet.confirm_within)
 
 
 async def _answer(run: Run, open: OpenCall, result: Message, usage: Usage = NO_USAGE) -> None:
