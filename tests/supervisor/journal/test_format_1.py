@@ -113,8 +113,7 @@ async def test_its_sessions_go_on(journal, id, calls, output):
 
 
 async def test_a_field_that_a_later_release_adds_is_passed_over(journal, sql):
-    sql(
-        "UPDATE entries SET entry = json_set(entry, '$.later', 1, '$.message.later', 2) WHERE entry LIKE '%replied%'"
-    )
+    later = "json_set(entry, '$.later', 1, '$.message.later', 2)"
+    sql(f"UPDATE entries SET entry = {later} WHERE entry LIKE '%replied%'")
     async with open_supervisor(journal=journal) as supervisor:
         assert (await supervisor.get("typed")).output == {"total": 3}
