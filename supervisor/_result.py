@@ -143,7 +143,7 @@ def _error(ended: e.Ended) -> Exception | None:
     return ProviderError(ended.error, kind=ended.reason, status=ended.http_status)
 
 
-_outputs = weakref.WeakValueDictionary[str, Output]()
+_types = weakref.WeakValueDictionary[str, type | Output]()
 
 
 def output_name(output: Output) -> str:
@@ -151,7 +151,7 @@ def output_name(output: Output) -> str:
     kind = output.type
     name = f"{kind.__module__}:{kind.__qualname__}" if isinstance(kind, type) else repr(kind or "json")
     if kind is not None:
-        _outputs[name] = output
+        _types[name] = kind if isinstance(kind, type) else output
     return name
 
 
@@ -164,11 +164,11 @@ def _output(text: str, ended: e.Ended, output: Output | None) -> Any:
 
 
 def _find_output(name: str) -> Output | None:
-    if output := _outputs.get(name):
-        return output
+    if isinstance(known := _types.get(name), Output):
+        return known
     module, _, path = name.partition(":")
     try:  # A journal never makes this process import anything.
-        kind = functools.reduce(getattr, path.split("."), sys.modules[module])
+        kind = known or functools.reduce(getattr, path.split("."), sys.modules[module])
         return Output(kind) if isinstance(kind, type) else None
     except (KeyError, AttributeError, CrecheError):
         return None

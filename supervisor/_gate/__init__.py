@@ -36,6 +36,9 @@ class Caller:
     """A guess at the request's size, where the gate counts tokens."""
     failures: int = 0
     first_failure: int | None = None
+    last_refusal: float = math.inf
+    overtaken: int = 0
+    """How often a later request has succeeded between two of its refusals."""
 
 
 @attrs.define(eq=False)
@@ -64,7 +67,7 @@ class Gate:
         self._max_tokens = info.max_tokens or 4096
         self._quotas: dict[str, Quota] = {}
         self._queue, self._queued = FairQueue[Ticket](), 0
-        self._in_flight = self._sends = self._refusals = 0
+        self._in_flight = self._sends = self._refusals = self._last_success = 0
         self._refusing_since: float | None = None
         self._timer: trio.CancelScope | None = None
 
@@ -110,7 +113,7 @@ class Gate:
             raise
 
     def succeed(self, ticket: Ticket, reply: Reply) -> None:
-        self._refusing_since = None
+        self._refusing_since, self._last_success = None, max(self._last_success, ticket.number)
         self._ceiling.succeed()
         self._breaker.succeed(ticket.evidence)
         if self._tokens and (cost := reply.usage.total_tokens):
@@ -170,6 +173,11 @@ class Gate:
     def _refuse(self, now: float, ticket: Ticket, retry_after: float | None) -> None:
         met = ticket.ahead - self._refusals  # Less those ahead of it that have been refused since.
         self._refusals += 1
+        caller = ticket.caller
+        caller.overtaken += self._last_success > caller.last_refusal
+        caller.last_refusal = ticket.number
+        if caller.overtaken >= 3:  # It is the request that is refused, perhaps for its size.
+            return
         if self._refusing_since is None:
             self._refusing_since = now
         if not self._ceiling.refuse(met):
