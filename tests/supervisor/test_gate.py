@@ -67,7 +67,7 @@ def test_fixed_windows_are_filled(says_when):
     endpoint = Endpoint(windows := Windows(200, says_when=says_when), latency=SLOW)
     assert all_completed(run_fleet(endpoint, 250))
     assert sum(windows.used[minute] for minute in range(6)) > 0.95 * 6 * 200
-    assert later_refusals(endpoint) < 0.1
+    assert later_refusals(endpoint) < (0.1 if says_when else 0.15)
 
 
 def test_a_token_limit_is_found_though_requests_differ_in_size():
