@@ -8,6 +8,7 @@ import attrs
 import trio
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
+from temporalio.exceptions import TemporalError
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
@@ -65,6 +66,13 @@ class Temporal:
             f"Temporal did not take session {id!r} ({problem}). The session is recorded: "
             "check the server and the namespace, then run the same id again"
         )
+
+    async def confirm(self, task_token: bytes) -> None:
+        """Raises `ClusterError` unless Temporal still counts on this attempt at an activity."""
+        try:
+            await in_asyncio(self.client.get_async_activity_handle(task_token=task_token).heartbeat)
+        except TemporalError as error:
+            raise ClusterError(f"this worker's turn may be over ({self.describe(error)})") from None
 
     def describe(self, error: BaseException) -> str:
         return _describe(error, self.client.api_key)

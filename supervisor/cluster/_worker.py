@@ -109,7 +109,7 @@ class _Worker:
         self._fleet, self._journal = supervisor._fleet, cast("DurableJournal", supervisor._fleet.journal)
         self._temporal, self._plans, self._deps, self._grace = temporal, plans, deps, grace
 
-    async def serve(self, id: str, patience: float) -> Outcome:
+    async def serve(self, id: str, task_token: bytes, patience: float) -> Outcome:
         """Do what the session's record says comes next. Raises if Temporal should try again."""
         await self.let_go(id)  # This process may still run it for an activity that timed out.
         record = await self._journal.read(id)
@@ -118,6 +118,8 @@ class _Worker:
             return "ended"
         if not await is_due(self._journal, record):
             return "parked" if record.run.ended and record.run.ended.status == "waiting" else "ended"
+        if record.busy:  # A worker that wakes from a pause finds old activities, and must take nothing back.
+            await self._temporal.confirm(task_token)
         if record.run.cancelling:
             await end_run(self._journal, record, e.CANCELLED, take_over=True)
             return "ended"
@@ -264,7 +266,8 @@ class _Activities:
         answer, lost, beat = concurrent.futures.Future[Outcome](), trio.Event(), self._timeout / _BEATS
         answer.set_running_or_notify_cancel()  # Only Trio may settle it.
         answered = asyncio.wrap_future(answer)
-        self._in_trio(lambda: self._nursery.start_soon(self._answer, id, answer, lost))
+        task_token = activity.info().task_token
+        self._in_trio(lambda: self._nursery.start_soon(self._answer, id, task_token, answer, lost))
         try:
             while not (await asyncio.wait([answered], timeout=beat))[0]:
                 if time.monotonic() - self._pulse < beat:  # A stuck Trio loop falls silent.
@@ -283,7 +286,9 @@ class _Activities:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(call)
 
-    async def _answer(self, id: str, answer: concurrent.futures.Future[Outcome], lost: trio.Event) -> None:
+    async def _answer(
+        self, id: str, task_token: bytes, answer: concurrent.futures.Future[Outcome], lost: trio.Event
+    ) -> None:
         async def stop_if_lost() -> None:
             await lost.wait()
             await self._worker.let_go(id)
@@ -292,7 +297,7 @@ class _Activities:
         try:
             async with open_plain_nursery() as nursery:
                 nursery.start_soon(stop_if_lost)
-                answer.set_result(await self._worker.serve(id, self._timeout))
+                answer.set_result(await self._worker.serve(id, task_token, self._timeout))
                 nursery.cancel_scope.cancel()
         except Exception as error:
             warn("session.not_served", session_id=id, error=describe(error))

@@ -6,8 +6,13 @@ import signal
 import pytest
 import trio
 from postgres import PASSWORD
+from structlog.testing import capture_logs
 
+from creche.agents import Agent
+from creche.agents.testing import ScriptedModel
 from creche.supervisor import Allow, Job, Limits, open_supervisor
+from creche.supervisor.cluster import open_worker
+from creche.supervisor.cluster._worker import _Worker
 
 pytestmark = [pytest.mark.servers, pytest.mark.timeout(300)]
 
@@ -101,6 +106,34 @@ async def test_a_replaced_worker_does_not_start_a_call_that_it_had_marked(site):
     sleeper.send_signal(signal.SIGCONT)
     await site.until(lambda: "taken over" in sleeper.log or len(site.effects()) > 1)
     assert (result.output, site.effects()) == ("thawed", [first])
+
+
+async def test_a_worker_that_wakes_to_an_old_activity_leaves_the_session_alone(site, monkeypatch):
+    got_it, wake_up, serve = trio.Event(), trio.Event(), _Worker.serve
+
+    async def serve_late(*arguments):
+        got_it.set()
+        with trio.CancelScope(shield=True):
+            await wake_up.wait()
+            return await serve(*arguments)
+
+    monkeypatch.setattr(_Worker, "serve", serve_late)
+    monkeypatch.setattr("temporalio.activity.heartbeat", lambda: None)
+    site.hold.touch()
+    thief = Agent(ScriptedModel(["stolen"]), name="clerk")
+    async with site.client() as cluster:
+        session = await cluster.spawn("clerk", "slow tool")
+        async with open_worker(thief, **site.settings, heartbeat_timeout=8, max_sessions=1) as sleeper:
+            try:
+                await got_it.wait()
+                await site.workers(1)
+                await site.until(lambda: len(site.effects()) == 2)
+            finally:
+                with capture_logs() as logs:
+                    wake_up.set()
+                    await site.until(lambda: logs or sleeper.statistics().steps)
+        site.hold.unlink()
+        assert (await session.result()).output == "slow tool"
 
 
 async def test_sessions_outlive_a_restart_of_temporal(site):
