@@ -1,0 +1,77 @@
+"""The manual's programs run, and its links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+
+from support import http, serving
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def python(*arguments, cwd):
+    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(program, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, program in enumerate(blocks(page, "python"))
+    ],
+)
+def test_a_program_in_the_manual_runs(program, tmp_path):
+    (tmp_path / "program.py").write_text(program)
+    python("program.py", cwd=tmp_path)
+
+
+async def test_the_readmes_program_runs_and_resumes(tmp_path):
+    (tmp_path / "program.py").write_text(blocks(PAGES[0], "py")[0].replace("10_000", "20"))
+    reply = {
+        "type": "message",
+        "content": [{"type": "text", "text": "On its way."}],
+        "stop_reason": "end_turn",
+    }
+    async with serving(http(reply)) as server:
+        env = os.environ | {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": "none"}
+        for _ in range(2):
+            done = await trio.run_process(
+                [sys.executable, "program.py"], cwd=tmp_path, env=env, capture_stdout=True
+            )
+            assert (done.stdout.count(b"completed On its way."), len(server.requests)) == (20, 20)
+
+
+def test_the_project_example_finds_what_is_in_the_project(tmp_path):
+    (tmp_path / "shop.py").write_text("total = 0  # TODO: add tax\n")
+    printed = python(ROOT / "docs/examples/analyse_project.py", tmp_path, cwd=tmp_path)
+    assert (printed.count("[1 tool calls"), "add tax" in printed) == (2, True)
+
+
+def test_the_react_example_answers_alone_and_in_a_chain(tmp_path):
+    printed = python(ROOT / "docs/examples/react_chain.py", cwd=tmp_path)
+    assert "Observation: HELLO WORLD\nThought: That is it.\nFinal Answer: HELLO WORLD" in printed
+    assert printed.endswith("{'output': 'GOOD MORNING!'}\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", prose)):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], target
