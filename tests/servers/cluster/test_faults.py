@@ -153,7 +153,7 @@ async def test_sessions_outlive_a_restart_of_temporal(site):
 
 
 async def test_sessions_outlive_a_crash_of_postgresql(site, postgres):
-    workers = await site.workers(2, *HALF, "--heartbeat-timeout", 60)
+    workers = await site.workers(2, *HALF, "--heartbeat-timeout", 30)
     async with site.client() as cluster:
         sessions = await in_mid_run(site, cluster)
         postgres.stop(crash=True)
@@ -185,7 +185,7 @@ async def test_approvals_given_while_no_worker_lives_take_effect(site):
 
 
 async def test_sigterm_hands_sessions_over_and_cuts_no_call_short(site):
-    leaver, stayer = await site.workers(2, *HALF, "--heartbeat-timeout", 3600, "--grace", 200)
+    leaver, stayer = await site.workers(2, *HALF, "--heartbeat-timeout", 30, "--grace", 200)
     async with site.client() as cluster:
         sessions = await in_mid_run(site, cluster)
         leaver.terminate()
@@ -195,7 +195,7 @@ async def test_sigterm_hands_sessions_over_and_cuts_no_call_short(site):
 
 
 async def test_a_step_that_outlasts_the_grace_is_handed_over_too(site):
-    (leaver,) = await site.workers(1, "--heartbeat-timeout", 3600, "--grace", 0.5)
+    (leaver,) = await site.workers(1, "--heartbeat-timeout", 30, "--grace", 0.5)
     site.hold.touch()
     async with site.client() as cluster:
         session = await cluster.spawn("clerk", "slow tool")
