@@ -19,7 +19,7 @@ from ..agents.providers._connections import Connections
 from . import _entries as e
 from ._approvals import pending_approvals, record_decision
 from ._chains import AgentChain, Chain
-from ._errors import JournalError, SessionBusy
+from ._errors import SessionBusy
 from ._fleet import Fleet
 from ._journal import Location, open_journal
 from ._limits import Budget, Limits, RateLimit
@@ -65,15 +65,18 @@ class Supervisor:
         return await self._run(session_for(job.options), plan, job, job.options)
 
     async def spawn(self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]) -> Session:
-        """Start a session as `run` does, and return once it is recorded. Waits while the queue is full."""
+        """Start a session as `run` does, and return once it is recorded, or raise `JournalError`.
+
+        It waits while the queue is full.
+        """
         job, plan = Job(input, **options), self._plan(agent=agent)
         state = session_for(job.options)
         await trio.lowlevel.checkpoint()
         started = await self._start(state, plan.with_options(job.options), job, job.options)
         if isinstance(started, Run) and not started.is_resumption:
             self._fleet.nursery.start_soon(started.execute)
-            with trio.CancelScope(shield=True), contextlib.suppress(JournalError, SessionBusy):
-                await started.claim.flush()  # If that fails, so does the run, and its result says why.
+            with trio.CancelScope(shield=True):
+                await started.claim.flush()
         return Session(self._fleet, state, plan)
 
     async def create(

@@ -5,6 +5,20 @@ import attrs
 from ..agents import Chunk, Message, ProviderError, Reply, Request, ToolCall
 from ._result import Result
 
+__all__ = [
+    "Event",
+    "Lagged",
+    "ModelCallEnded",
+    "ModelCallStarted",
+    "Restarting",
+    "Retrying",
+    "RunEnded",
+    "RunStarted",
+    "Streamed",
+    "ToolCallEnded",
+    "ToolCallStarted",
+]
+
 
 @attrs.frozen
 class Event:

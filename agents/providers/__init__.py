@@ -22,6 +22,8 @@ from ._wire import Vendor
 if TYPE_CHECKING:
     import httpx
 
+__all__ = ["provider_for"]
+
 _HEADERS = {"content-type": "application/json", "accept-encoding": "gzip, deflate", "user-agent": "creche"}
 _SECRET = re.compile("auth|key|token|secret|passw|cookie|sig", re.IGNORECASE)
 

@@ -6,10 +6,12 @@ With no MODEL, a script stands in for one.
 """
 
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 import trio
 
-from creche.agents import Agent, TextReAct
+from creche.agents import Agent, Request, TextReAct
 from creche.agents.testing import ScriptedModel
 from creche.supervisor import SequentialChain, open_supervisor
 
@@ -19,7 +21,7 @@ def upper_case(text: str) -> str:
     return text.upper()
 
 
-def stand_in(request):
+def stand_in(request: Request) -> str:
     last = request.messages[-1].content
     if last.startswith("Observation: "):
         return f"Thought: That is it.\nFinal Answer: {last.removeprefix('Observation: ')}"
@@ -29,12 +31,12 @@ def stand_in(request):
 class Exclaim:
     """Any object with this method is a chain."""
 
-    async def invoke(self, values):
+    async def invoke(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {"output": f"{values['input']}!"}
 
 
-async def main(model=None):
-    model = TextReAct(model or ScriptedModel(stand_in))
+async def main(spec: str | None = None) -> None:
+    model = TextReAct(spec or ScriptedModel(stand_in))
     agent = Agent(model, instructions="Put the user's text in upper case.", tools=[upper_case])
     async with open_supervisor() as supervisor:
         print((await supervisor.run(agent, "hello world")).scratchpad)
