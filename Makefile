@@ -1,10 +1,11 @@
 PYTHON ?= python3
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || echo "$${MAMBA_EXE:-$$CONDA_EXE}")
+CRECHE_PEERS ?= .venv-peers
 
 BIN := .venv/bin
 CREATE = "$(CONDA)" create --yes --quiet --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test test-servers check format
+.PHONY: demo test test-servers bench check format
 
 # Six tasks through a tiny model on this CPU. The first run downloads it.
 demo: .venv-demo/.installed
@@ -18,6 +19,10 @@ test: .venv/.installed
 # The rest, against the local model, llama.cpp, Ollama, PostgreSQL and Temporal.
 test-servers: .servers/.installed .venv/.installed
 	CRECHE_SERVERS="$(CURDIR)/.servers" $(BIN)/pytest -m servers
+
+# Speed, memory and survival, beside four other frameworks. ARGS=--help lists the parts and options.
+bench: .venv/.installed $(CRECHE_PEERS)/.installed
+	CRECHE_PEERS="$(CRECHE_PEERS)" $(BIN)/python tests/benchmarks/run.py $(ARGS)
 
 check: .venv/.installed
 	$(BIN)/ruff check .
@@ -35,6 +40,11 @@ format: .venv/.installed
 		{ echo "creche needs Python 3.11 or later. Name yours, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(EXTRA)]'
+	@touch $@
+
+$(CRECHE_PEERS)/.installed: tests/benchmarks/peers.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
 # Ollama has a prefix of its own: beside llama.cpp it loads that package's libggml, and crashes.

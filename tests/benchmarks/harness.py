@@ -1,0 +1,94 @@
+"""Runs one measurement against a server of its own, and checks it.
+
+To take one by hand, give settings from `Work` in script.py:
+
+    python tests/benchmarks/harness.py sessions=2000 tools=many profile=many.prof
+"""
+
+import contextlib
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import trustme
+from measure import PEERS
+from script import Work
+
+HERE = Path(__file__).resolve().parent
+PEERS_PYTHON = (
+    Path(os.environ.get("CRECHE_PEERS") or HERE.parents[1] / ".venv-peers").absolute() / "bin/python"
+)
+
+
+class Failed(Exception):
+    """A measurement cannot be trusted, or a check did not hold."""
+
+
+def measure(**settings):
+    """The contender's figures, with the server's counts. Raises `Failed` if the work was done wrongly."""
+    work = Work(**settings)
+    allow_sockets(work)
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {"HOME": folder}  # No proxy, key or tracing setting is inherited.
+        if work.tls:
+            authority = trustme.CA()
+            authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+                f"{folder}/server.pem"
+            )
+            authority.cert_pem.write_to_path(environment.setdefault("SSL_CERT_FILE", f"{folder}/ca.pem"))
+        common = {"cwd": folder, "env": environment, "text": True, "stdout": subprocess.PIPE}
+        words = [sys.executable, HERE / "server.py", json.dumps(settings)]
+        with subprocess.Popen(words, stdin=subprocess.PIPE, **common) as server:
+            given = json.dumps(settings | {"url": server.stdout.readline().strip()})
+            words = [PEERS_PYTHON if work.who in PEERS else sys.executable, HERE / "measure.py", given]
+            try:
+                done = subprocess.run(words, stderr=subprocess.PIPE, timeout=work.cap + 120, **common)
+            except subprocess.TimeoutExpired:
+                raise Failed(f"{settings} hung") from None
+            counts = server.communicate()[0]
+    if done.returncode:
+        raise Failed(f"{settings} exited with {done.returncode}:\n{done.stderr[-3000:]}")
+    figures = json.loads(done.stdout) | json.loads(counts)
+    if problem := fault_in(work, figures):
+        raise Failed(f"{settings}: {problem}: {figures}")
+    return figures
+
+
+def fault_in(work, figures):
+    """What is wrong with a measurement, if anything. Only a peer may run out of time or succumb to faults."""
+    if work.who in PEERS and (work.is_hostile or not figures["finished"]):
+        return None
+    stopped = figures.get("cancelled", 0) + figures.get("abandoned", 0)
+    if not figures["finished"]:
+        return "it did not finish"
+    if figures["invalid"]:
+        return "it sent invalid requests"
+    if figures["right"] + stopped != work.sessions:
+        return "some answers were wrong"
+    if not figures["right"] * work.steps <= figures["tool_calls"] <= work.sessions * work.steps:
+        return "a tool call was skipped or repeated"
+    return None
+
+
+def allow_sockets(work):
+    needed, (soft, hard) = work.sessions + 200, resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < needed and work.who != "soak":
+        raise Failed(
+            f"{work.sessions:,} sessions need {needed:,} open files; raise `ulimit -Hn` from {hard:,}"
+        )
+    if soft < hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+if __name__ == "__main__":
+    chosen = dict(word.split("=", 1) for word in sys.argv[1:])
+    for name, value in chosen.items():
+        with contextlib.suppress(ValueError):
+            chosen[name] = json.loads(value)
+    if "profile" in chosen:
+        chosen["profile"] = str(Path(chosen["profile"]).resolve())
+    print(json.dumps(measure(**chosen)))

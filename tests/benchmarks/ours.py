@@ -1,0 +1,136 @@
+"""creche on its default policies, through the Trio API and through both pools."""
+
+import functools
+import importlib
+
+import trio
+from script import add
+
+import creche.supervisor
+from creche.agents import Agent, provider_for
+from creche.supervisor import Job, Limits, open_supervisor
+
+TICK = 0.01
+
+
+def agent_for(work):
+    tools = [add] if work.tools == "async" else importlib.import_module("tools").KINDS[work.tools]
+    return Agent(provider_for("openai-chat:m", base_url=work.url, api_key="none"), tools=tools)
+
+
+def options(work):
+    return {
+        "max_sessions": work.sessions,
+        "limits": Limits(max_iterations=work.steps + 1),
+        "journal": "journal.db" if work.journal else None,
+    }
+
+
+def prompts(work):
+    return map(work.prompt, range(work.sessions))
+
+
+def answer(result):
+    return result.output if result.status == "completed" else f"{result.status}: {result.error!r}"
+
+
+async def mapped(agent, work, record):
+    async with (
+        open_supervisor(**options(work)) as supervisor,
+        supervisor.map(agent, prompts(work)) as results,
+    ):
+        async for result in results:
+            record(result.index, answer(result))
+
+
+async def streamed(agent, work, record):
+    texts = [[] for _ in range(work.sessions)]
+
+    def keep(job, chunk):
+        if chunk.kind == "content":
+            texts[job].append(chunk.text)
+
+    jobs = (Job(prompt, on_chunk=functools.partial(keep, job)) for job, prompt in enumerate(prompts(work)))
+    async with open_supervisor(**options(work)) as supervisor, supervisor.map(agent, jobs) as results:
+        async for result in results:
+            record(result.index, "".join(texts[result.index]))
+
+
+async def lateness(agent, work, record):
+    """Run the sessions beside a timer. Every tick that a stall covers counts, not just the first."""
+    late, began = [], trio.current_time()
+
+    async def tick():
+        while True:
+            await trio.sleep_until(began + len(late) * TICK)
+            now = trio.current_time()
+            while (due := began + len(late) * TICK) <= now:
+                late.append(now - due)
+
+    async def arrivals():
+        for job, prompt in enumerate(prompts(work)):
+            if (due := began + work.ramp * job / work.sessions) > trio.current_time():
+                await trio.sleep_until(due)
+            yield prompt
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(tick)
+        async with (
+            open_supervisor(**options(work)) as supervisor,
+            supervisor.map(agent, arrivals()) as results,
+        ):
+            async for result in results:
+                record(result.index, answer(result))
+        nursery.cancel_scope.cancel()
+    late.sort()
+    return {"median": late[len(late) // 2], "p99": late[len(late) * 99 // 100], "worst": late[-1]}
+
+
+def pool_submit(agent, work, record):
+    with creche.supervisor.Pool(**options(work)) as pool:
+        for job, future in enumerate([pool.submit(agent, prompt) for prompt in prompts(work)]):
+            record(job, answer(future.result()))
+
+
+def pool_map(agent, work, record):
+    with creche.supervisor.Pool(**options(work)) as pool, pool.map(agent, prompts(work)) as results:
+        for result in results:
+            record(result.index, answer(result))
+
+
+async def asyncio_run(agent, work, record):
+    import asyncio
+
+    async def one(job):
+        record(job, answer(await pool.run(agent, work.prompt(job))))
+
+    async with creche.supervisor.AsyncioPool(**options(work)) as pool:
+        await asyncio.gather(*map(one, range(work.sessions)))
+
+
+async def asyncio_map(agent, work, record):
+    async def jobs():
+        for prompt in prompts(work):
+            yield prompt
+
+    async with creche.supervisor.AsyncioPool(**options(work)) as pool, pool.map(agent, jobs()) as results:
+        async for result in results:
+            record(result.index, answer(result))
+
+
+def on_asyncio(main, *arguments):
+    import asyncio  # Here, since a Trio program does not pay for importing it.
+
+    return asyncio.run(main(*arguments))
+
+
+def prepare(work):
+    ways = {
+        "creche": (trio.run, streamed if work.chunks else mapped),
+        "lateness": (trio.run, lateness),
+        "Pool.submit": (pool_submit,),
+        "Pool.map": (pool_map,),
+        "AsyncioPool.run": (on_asyncio, asyncio_run),
+        "AsyncioPool.map": (on_asyncio, asyncio_map),
+    }
+    return functools.partial(*ways[work.who], agent_for(work))

@@ -1,0 +1,229 @@
+"""The benchmarks. Each takes its measurements and returns its figures as Markdown."""
+
+import concurrent.futures
+import dataclasses
+import itertools
+import subprocess
+import sys
+
+from harness import HERE, Failed, measure
+from report import Section, chart, table
+
+RAISED_RETRIES = 50
+UNFINISHED = "did not finish"
+
+
+@dataclasses.dataclass
+class Bench:
+    peers: tuple[str, ...]
+    size: float
+    rounds: int
+    cap: float
+
+    def scaled(self, count):
+        return max(1, round(count * self.size))
+
+    def medians(self, cases, *, by="cpu", repeat_peers=False):
+        """Each case's median measurement. The rounds interleave, so that drift falls on all cases alike."""
+        taken = {name: [] for name in cases}
+        for round_number in range(self.rounds):
+            for name, settings in cases.items():
+                if settings.get("who") not in self.peers:
+                    taken[name].append(measure(**settings))
+                elif repeat_peers or round_number == self.rounds // 2:
+                    taken[name].append(measure(**settings, cap=self.cap))
+        return {name: sorted(runs, key=lambda run: run[by])[len(runs) // 2] for name, runs in taken.items()}
+
+
+def times(run, base, figure="cpu"):
+    return f"{run[figure] / base[figure]:.2f}"
+
+
+def speed(bench):
+    """CPU per step and memory, beside a bare loop and the peers."""
+    contenders, text, panels = ("bare", "creche", *bench.peers), [], {}
+    for count in (bench.scaled(100), bench.scaled(1000)):
+        runs = bench.medians({who: {"who": who, "sessions": count} for who in contenders})
+        runs = {"bare loop": runs.pop("bare"), **runs}
+        rows = [
+            (
+                who,
+                f"{run['cpu']:,.0f}",
+                times(run, runs["bare loop"]),
+                times(run, runs["creche"]),
+                f"{run['kb']:,.0f}",
+            )
+            if run["finished"]
+            else (who, f"{UNFINISHED} in {bench.cap:g} s", "", "", "")
+            for who, run in runs.items()
+        ]
+        heads = (
+            f"{count:,} sessions",
+            "CPU per step (µs)",
+            "Times the bare loop",
+            "Times creche",
+            "kB per session",
+        )
+        text.append(table(heads, rows))
+        panels[heads[0]] = {who: run["cpu"] if run["finished"] else None for who, run in runs.items()}
+    picture = "![CPU per step, as in the tables below](performance.svg)"
+    return Section("\n\n".join([picture, *text]), files={"performance.svg": chart(panels, UNFINISHED)})
+
+
+def variations(bench, cases):
+    """A table of creche's cost in each case, against that in the first."""
+    runs = bench.medians({name: {"sessions": bench.scaled(1000)} | case for name, case in cases.items()})
+    base = next(iter(runs.values()))
+    rows = [(name, f"{run['cpu']:,.0f}", times(run, base), f"{run['kb']:,.0f}") for name, run in runs.items()]
+    return Section(table(("Case", "CPU per step (µs)", "Times the first", "kB per session"), rows))
+
+
+def scale(bench):
+    """Ten times the sessions, long conversations and the journal."""
+    usual, wide, few = bench.scaled(1000), bench.scaled(10_000), bench.scaled(100)
+    cases = {
+        f"{usual:,} sessions": {},
+        f"{wide:,} sessions": {"sessions": wide},
+        f"{few:,} sessions of 100 steps": {"sessions": few, "steps": 99, "latency": 0.005},
+        f"{usual:,} sessions, SQLite journal": {"journal": True},
+    }
+    return variations(bench, cases)
+
+
+def workloads(bench):
+    """`def` tools, many tools, large results and TLS."""
+    cases = {
+        f"{bench.scaled(1000):,} sessions, one `async def` tool": {},
+        "A `def` tool, in threads": {"tools": "def"},
+        "20 tools with nested schemas": {"tools": "many"},
+        "Tool results of 20 kB": {"tools": "large"},
+        "TLS, handshakes included": {"tls": True},
+    }
+    return variations(bench, cases)
+
+
+def pools(bench):
+    """Both pools, beside the Trio API."""
+    ways = ("Pool.submit", "Pool.map", "AsyncioPool.run", "AsyncioPool.map")
+    first = f"{bench.scaled(1000):,} sessions, Trio API"
+    return variations(bench, {first: {}} | {f"`{way}`": {"who": way} for way in ways})
+
+
+def streaming(bench):
+    """A reply of 500 chunks, written one at a time."""
+    count, chunks = bench.scaled(50), 500 if bench.size >= 0.1 else 10
+    case = {"sessions": count, "steps": 0, "chunks": chunks}
+    runs = bench.medians({who: {"who": who, **case} for who in ("creche", *bench.peers)})
+    rows = [
+        (who, f"{run['cpu'] / 1000:,.1f}", f"{run['cpu'] / chunks:,.0f}", times(run, runs["creche"]))
+        if run["finished"]
+        else (who, f"{UNFINISHED} in {bench.cap:g} s", "", "")
+        for who, run in runs.items()
+    ]
+    heads = (
+        f"{count:,} replies of {chunks} chunks",
+        "CPU per reply (ms)",
+        "CPU per chunk (µs)",
+        "Times creche",
+    )
+    return Section(table(heads, rows))
+
+
+def startup(bench):
+    """The time to import and build an agent, and to its first answer."""
+    cases = {who: {"who": who, "sessions": 1, "steps": 0, "latency": 0} for who in ("creche", *bench.peers)}
+    runs = bench.medians(cases, by="built", repeat_peers=True)
+    rows = [
+        (
+            who,
+            *(
+                cell
+                for at in ("built", "answered")
+                for cell in (f"{run[at] * 1000:,.0f}", times(run, runs["creche"], at))
+            ),
+        )
+        for who, run in runs.items()
+    ]
+    heads = (
+        "Library",
+        "Import and first agent (ms)",
+        "Times creche",
+        "To the first answer (ms)",
+        "Times creche",
+    )
+    return Section(table(heads, rows))
+
+
+def lateness(bench):
+    """How late a timer fires beside 10,000 sessions."""
+    count, seconds, rows = bench.scaled(10_000), 10 * bench.size, []
+    for name, ramp in ((f"Started over {seconds:g} s", seconds), ("Started all at once", 0)):
+        run = measure(who="lateness", sessions=count, steps=1, latency=seconds, ramp=ramp)
+        rows.append((name, *(f"{run[figure] * 1000:,.1f}" for figure in ("median", "p99", "worst"))))
+    heads = (f"{count:,} sessions, {seconds:g} s a reply", "Median (ms)", "p99 (ms)", "Worst (ms)")
+    return Section(table(heads, rows))
+
+
+def survival(bench):
+    """Faults, a rate limit and an outage."""
+    count, outage, rate = bench.scaled(200), 15 * bench.size, 50
+    troubles = {
+        "30% of requests fail": {"faults": 0.3},
+        f"A limit of {rate} requests a second": {"rate": rate},
+        f"An outage of {outage:g} s": {"outage": outage},
+    }
+    contenders = {"creche, defaults": {}}
+    for who in bench.peers:
+        contenders[f"{who}, defaults"] = {"who": who, "cap": 2 * bench.cap}
+        contenders[f"{who}, {RAISED_RETRIES} retries"] = contenders[f"{who}, defaults"] | {
+            "retries": RAISED_RETRIES
+        }
+
+    def row(name, trouble):
+        run = measure(sessions=count, **contenders[name], **trouble)
+        seconds = f"{run['seconds']:.0f}" if run["finished"] else f"{UNFINISHED} in {run['seconds']:.0f}"
+        return name, f"{run['right']:,}", f"{run['requests']:,}", f"{run['failed']:,}", seconds
+
+    heads, tables = (f"Right, of {count:,}", "Requests sent", "Refused or failed", "Seconds"), []
+    for title, trouble in troubles.items():
+        # A peer that is short of CPU would never reach the rate limit, so those runs get a core each.
+        with concurrent.futures.ThreadPoolExecutor(2 if "rate" in trouble else 4) as threads:
+            tables.append(table((title, *heads), threads.map(row, contenders, itertools.repeat(trouble))))
+    return Section("\n\n".join(tables))
+
+
+def soak(bench):
+    """200,000 sessions through one supervisor."""
+    count = bench.scaled(200_000)
+    run = measure(who="soak", sessions=count, steps=1, latency=0.02, tools="def", faults=0.05, cap=3600)
+    names = {"memory": "Memory (MB)", "threads": "Threads", "descriptors": "File descriptors"}
+    rows = [
+        (names[name], f"{early:,.0f}", f"{late:,.0f}", "yes" if is_flat else "no")
+        for name, (early, late, is_flat) in run["trends"].items()
+    ]
+    summary = (
+        f"Of {count:,} sessions, {run['right']:,} gave the right answer, {run['cancelled']:,} were cancelled "
+        f"and {run['abandoned']:,} were abandoned.\n"
+        f"Of {run['requests']:,} requests, {run['failed']:,} met a fault."
+    )
+    heads = ("Held", "Peak of the first half", "Median of the last quarter", "Flat")
+    text = f"{summary}\n\n{table(heads, rows)}"
+    if not all(is_flat for *_, is_flat in run["trends"].values()):
+        raise Failed(f"the soak was not flat.\n{text}")
+    return Section(text)
+
+
+def batch(bench):
+    """The memory of `creche batch` at two sizes."""
+    words = [sys.executable, HERE / "batch_memory.py", str(bench.scaled(10_000)), str(bench.scaled(100_000))]
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        raise Failed(done.stdout)
+    return Section(f"```text\n{done.stdout}```")
+
+
+PARTS = {
+    part.__name__: part
+    for part in (speed, scale, streaming, startup, workloads, lateness, pools, survival, soak, batch)
+}
+WITH_PEERS = {"speed", "streaming", "startup", "survival"}
