@@ -211,6 +211,7 @@ class _Activities:
         self._temporal, self._worker, self._nursery, self._timeout = temporal, worker, nursery, timeout
         self._token, self._pulse = trio.lowlevel.current_trio_token(), time.monotonic()
         self._stop = concurrent.futures.Future[None]()
+        self._is_stuck = False
         self.over = trio.Event()
 
     async def poll(self, max_sessions: int) -> None:
@@ -234,6 +235,25 @@ class _Activities:
             await trio.sleep(self._timeout / _BEATS / 4)
 
     async def _poll(self, max_sessions: int) -> None:
+        """While Trio is stuck, take no work: it would only be kept from the other workers."""
+        while not self._stop.done():
+            await self._poll_until_stuck(max_sessions)
+            while not self._is_beating():
+                await asyncio.sleep(0.1)
+            self._is_stuck = False
+
+    def _is_beating(self) -> bool:
+        return time.monotonic() - self._pulse < self._timeout / _BEATS
+
+    async def _notice_stuck(self) -> None:
+        missed = 0  # Counted, since a pause of the whole process is not Trio's fault.
+        while missed < _BEATS:
+            await asyncio.sleep(self._timeout / _BEATS)
+            missed = 0 if self._is_beating() else missed + 1
+        self._is_stuck = True
+        warn("worker.stuck", advice="is an async tool or hook making a blocking call?")
+
+    async def _poll_until_stuck(self, max_sessions: int) -> None:
         worker = temporalio.worker.Worker(
             self._temporal.client,
             task_queue=self._temporal.queue,
@@ -249,15 +269,16 @@ class _Activities:
             max_heartbeat_throttle_interval=timedelta(seconds=self._timeout / _BEATS / 2),
             graceful_shutdown_timeout=timedelta(days=1),  # The Trio side ends them.
         )
-        running = asyncio.ensure_future(worker.run())
+        running, stuck = asyncio.ensure_future(worker.run()), asyncio.ensure_future(self._notice_stuck())
         stop = asyncio.shield(asyncio.wrap_future(self._stop))
         try:
-            await asyncio.wait([running, stop], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([running, stop, stuck], return_when=asyncio.FIRST_COMPLETED)
             if not running.done():
                 await worker.shutdown()
             await running
         finally:
             running.cancel()
+            stuck.cancel()
 
     @activity.defn(name=ACTIVITY)
     async def _activity(self, id: str) -> str:
@@ -270,7 +291,9 @@ class _Activities:
         self._in_trio(lambda: self._nursery.start_soon(self._answer, id, task_token, answer, lost))
         try:
             while not (await asyncio.wait([answered], timeout=beat))[0]:
-                if time.monotonic() - self._pulse < beat:  # A stuck Trio loop falls silent.
+                if self._is_stuck:
+                    raise asyncio.CancelledError
+                if self._is_beating():  # A stuck Trio loop falls silent.
                     activity.heartbeat()
         except asyncio.CancelledError:  # It timed out, or someone stopped the workflow.
             answered.cancel()

@@ -178,6 +178,18 @@ async def test_a_workers_deps_reach_its_hooks_and_a_parked_session_leaves_nothin
         assert (worker.statistics().waiting, worker.statistics().steps) == (0, 1)
 
 
+async def test_a_budget_is_one_workers_and_a_session_that_it_stopped_resumes_on_another(site):
+    (poor,) = await site.workers(1, "--budget", "20 tokens")
+    async with site.client() as cluster:
+        stopped = await cluster.run("clerk", "plain", id="job")
+        assert (stopped.status, stopped.reason, stopped.iterations) == ("limited", "budget", 2)
+        poor.terminate()
+        assert await trio.to_thread.run_sync(poor.wait) == 0
+        await site.workers(1)
+        assert (await cluster.run("clerk", id="job")).status == "completed"
+    assert [effect.step for effect in site.effects()] == [0, 1, 2, 3]
+
+
 async def test_a_batch_and_its_approvals_from_the_command_line(site):
     rows = [{"id": id, "prompt": prompt} for id, prompt in (("a", "plain"), ("b", "pay"), ("c", "pay"))]
     (site.folder / "in.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))

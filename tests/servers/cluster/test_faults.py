@@ -108,6 +108,21 @@ async def test_a_replaced_worker_does_not_start_a_call_that_it_had_marked(site):
     assert (result.output, site.effects()) == ("thawed", [first])
 
 
+async def test_a_worker_whose_loop_is_stuck_takes_no_work_until_it_recovers(site):
+    site.hold.touch()
+    workers = await site.workers(2, "--heartbeat-timeout", 3)
+    async with site.client() as cluster:
+        assert (await cluster.run("clerk", "hang")).status == "completed"
+        first, *rest = site.effects()
+        (other,) = [worker for worker in workers if worker.pid != first.pid]
+        assert [effect[1:] for effect in rest] == [(step, other.pid) for step in (1, 2, 3)]
+        await site.until(lambda: any("worker.stuck" in worker.log for worker in workers))
+        site.hold.unlink()
+        other.terminate()
+        await trio.to_thread.run_sync(other.wait)
+        assert (await cluster.run("clerk", "plain")).status == "completed"
+
+
 async def test_a_worker_that_wakes_to_an_old_activity_leaves_the_session_alone(site, monkeypatch):
     got_it, wake_up, serve = trio.Event(), trio.Event(), _Worker.serve
 

@@ -5,6 +5,7 @@ Every side effect is a line in the file `effects`. While the file `hold` exists,
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import attrs
@@ -52,6 +53,14 @@ async def freeze(context: ToolContext, step: int) -> str:
     return done
 
 
+async def hang(context: ToolContext, step: int) -> str:
+    """Have a side effect, and block the worker's event loop."""
+    done = record(context, step)
+    while is_held():
+        time.sleep(0.1)
+    return done
+
+
 @tool(idempotent=True)
 async def explode(context: ToolContext, step: int) -> str:
     """Kill the worker."""
@@ -77,6 +86,8 @@ async def reply(request):
             return call("child", task="pay")
         case "freeze", 0:
             return [call("freeze", step=0), call("freeze", step=1)]
+        case "hang", 0:
+            return call("hang", step=step)
         case "explode", _:
             return call("explode", step=step)
         case "freeze", _:
@@ -96,5 +107,5 @@ class Count:
 
 
 child = Agent(ScriptedModel(reply), name="child", tools=[act, pay])
-clerk = Agent(ScriptedModel(reply), name="clerk", tools=[act, pay, freeze, explode, subagent(child)])
+clerk = Agent(ScriptedModel(reply), name="clerk", tools=[act, pay, freeze, hang, explode, subagent(child)])
 counter = Agent(ScriptedModel(lambda _: '{"legs": 8}'), name="counter", output_type=Count)
