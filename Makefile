@@ -4,8 +4,10 @@ CRECHE_PEERS ?= .venv-peers
 
 BIN := .venv/bin
 CREATE = "$(CONDA)" create --yes --quiet --override-channels --channel conda-forge --prefix
+NEED_CONDA = test -n "$(CONDA)" || \
+	{ echo "This needs programs from conda-forge. Install micromamba, mamba or conda, or name one: make $(MAKECMDGOALS) CONDA=PATH" >&2; exit 1; }
 
-.PHONY: demo test test-servers bench check format
+.PHONY: demo test test-servers test-packaging bench check format
 
 # Six tasks through a tiny model on this CPU. The first run downloads it.
 demo: .venv-demo/.installed
@@ -19,6 +21,10 @@ test: .venv/.installed
 # The rest, against the local model, llama.cpp, Ollama, PostgreSQL and Temporal.
 test-servers: .servers/.installed .venv/.installed
 	CRECHE_SERVERS="$(CURDIR)/.servers" $(BIN)/pytest -m servers
+
+# The wheel, the sdist and a git URL, each installed in a fresh venv and run there.
+test-packaging: .pythons/3.11/.installed .pythons/3.13/.installed .venv/.installed
+	CRECHE_PYTHONS="$(CURDIR)/.pythons" $(BIN)/pytest -m packaging tests/packaging
 
 # Speed, memory and survival, beside four other frameworks. ARGS=--help lists the parts and options.
 bench: .venv/.installed $(CRECHE_PEERS)/.installed
@@ -47,10 +53,15 @@ $(CRECHE_PEERS)/.installed: tests/benchmarks/peers.txt
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
+.pythons/%/.installed:
+	@$(NEED_CONDA)
+	rm -rf $(@D)
+	$(CREATE) "$(CURDIR)/$(@D)" python=$*
+	@touch $@
+
 # Ollama has a prefix of its own: beside llama.cpp it loads that package's libggml, and crashes.
 .servers/.installed: Makefile
-	@test -n "$(CONDA)" || \
-		{ echo "The servers come from conda-forge. Install micromamba, mamba or conda, or name one: make test-servers CONDA=PATH" >&2; exit 1; }
+	@$(NEED_CONDA)
 	rm -rf .servers
 	$(CREATE) "$(CURDIR)/.servers" 'llama.cpp=9222=cpu*' postgresql temporalio-cli
 	$(CREATE) "$(CURDIR)/.servers/ollama" 'ollama=0.24.0=cpu*'

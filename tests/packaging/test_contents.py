@@ -1,0 +1,49 @@
+"""What the wheel holds, and what it says that it needs."""
+
+import ast
+import importlib.metadata
+import sys
+import zipfile
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
+
+
+def source_files(source):
+    return [path for top in ("agents", "supervisor") for path in (source / top).rglob("*") if path.is_file()]
+
+
+def imports_of(path):
+    """The top-level modules that a file imports, by a statement or by `import_module("name")`."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        match node:
+            case ast.Import(names):
+                yield from (alias.name.partition(".")[0] for alias in names)
+            case ast.ImportFrom(module, level=0):
+                yield module.partition(".")[0]
+            case ast.Call(ast.Attribute(attr="import_module"), [ast.Constant(module)]):
+                yield module.partition(".")[0]
+
+
+def test_the_wheel_holds_every_source_and_data_file_and_nothing_else(source, wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        held = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert held == {f"creche/{path.relative_to(source).as_posix()}" for path in source_files(source)}
+
+
+def test_each_import_is_declared_and_each_dependency_is_imported(source, project):
+    extras = [
+        each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra
+    ]
+    declared = {canonicalize_name(Requirement(each).name) for each in project["dependencies"] + extras}
+    modules = {name for path in source_files(source) if path.suffix == ".py" for name in imports_of(path)}
+    owners = importlib.metadata.packages_distributions()
+    used = {
+        module: {canonicalize_name(owner) for owner in owners.get(module, [])} & declared
+        for module in modules - sys.stdlib_module_names
+    }
+    assert [module for module, dependencies in used.items() if not dependencies] == []
+    assert set().union(*used.values()) == declared
