@@ -54,7 +54,7 @@ async def take_step(halves: Halves) -> None:
 
 
 async def call_model(
-    agent: Agent, conversation: Iterable[Message], *, on_chunk: Hook[Chunk, object] | None = None
+    agent: Agent, conversation: str | Iterable[Message], *, on_chunk: Hook[Chunk, object] | None = None
 ) -> Reply:
     """The first half of a step: one attempt, streamed if `on_chunk` is given. Raises `ProviderError`."""
     listening = False
@@ -98,7 +98,7 @@ async def run_tools(agent: Agent, conversation: Iterable[Message]) -> list[Messa
 
 
 async def execute_step(
-    agent: Agent, conversation: Iterable[Message], *, on_chunk: Hook[Chunk, object] | None = None
+    agent: Agent, conversation: str | Iterable[Message], *, on_chunk: Hook[Chunk, object] | None = None
 ) -> Step:
     """Both halves, unsupervised. A failed model call is returned, and leaves the conversation as it was."""
     halves = _BareHalves(agent, list(as_messages(conversation)), on_chunk)

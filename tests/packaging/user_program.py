@@ -130,7 +130,7 @@ async def on_trio() -> None:
         chain = SequentialChain([supervisor.chain(helper)])
         assert "Hello." in (await chain.invoke({"input": "Hi", "name": "Ada"})).values()
 
-    step = await execute_step(helper, [Message("user", "Hi")])
+    step = await execute_step(helper, "Hi")
     assert assert_type(step.is_finished, bool)
 
 
