@@ -1,31 +1,39 @@
 """Many sessions over time: the supervisor, and what is set on it or comes out of it."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from . import events
-from ._chains import Chain, ConversationalChain, SequentialChain
-from ._errors import Closed, JournalError, RunError, SessionBusy
-from ._limits import Budget, Limits, Price, RateLimit
-from ._options import Job, Outgoing
-from ._permissions import Allow, Ask, Deny, PermissionRequest, Rules
-from ._result import Approval, Result
-from ._retry import Failure, GiveUp, Retry, RetryPolicy
-from ._session import Session
-from ._statistics import Statistics
-from ._subagent import subagent
-from ._supervisor import Supervisor, open_supervisor
-
 if TYPE_CHECKING:
+    from . import events
+    from ._chains import Chain, ConversationalChain, SequentialChain
+    from ._errors import Closed, JournalError, RunError, SessionBusy
+    from ._limits import Budget, Limits, Price, RateLimit
+    from ._options import Job, Outgoing
+    from ._permissions import Allow, Ask, Deny, PermissionRequest, Rules
     from ._pools import AsyncioPool, AsyncioSession, Pool, PoolSession
+    from ._result import Approval, Result
+    from ._retry import Failure, GiveUp, Retry, RetryPolicy
+    from ._session import Session
+    from ._statistics import Statistics
+    from ._subagent import subagent
+    from ._supervisor import Supervisor, open_supervisor
 else:
+    # The pools come last, since asyncio is slow to import.
+    _MODULES = (
+        "errors limits permissions options result retry statistics session subagent chains supervisor pools"
+    )
 
     def __getattr__(name: str) -> object:
-        """The pools load when they are first named, since asyncio is slow to import."""
-        if name not in ("AsyncioPool", "AsyncioSession", "Pool", "PoolSession"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _pools
+        """A name loads when it is first used, so that `creche --help` need not wait for any."""
+        if name == "events":
+            return importlib.import_module(".events", __name__)
+        for module in _MODULES.split() if name in __all__ else ():
+            if found := vars(importlib.import_module(f"._{module}", __name__)).get(name):
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-        return getattr(_pools, name)
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [

@@ -1,39 +1,44 @@
 """The `creche` command: its words and its help. Each command imports what does the work only when it runs."""
 
+import codecs
 import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import click
-import trio
 
-from ...agents import CrecheError
-from ...agents._nursery import first_leaf
 from ._terminal import say, without_password
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
 _STATUSES = ("waiting", "failed", "limited", "cancelled", "running", "suspended", "idle", "completed")
 
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+            is_unset = codecs.lookup(stream.encoding).name == "ascii"  # The C locale, as under cron.
+            stream.reconfigure(encoding="utf-8" if is_unset else None, errors="replace")
     try:
-        status = _dispatch()
+        status = creche.main(prog_name="creche", standalone_mode=False)
     except click.ClickException as error:
         error.show(shown := io.StringIO())
         say(without_password(shown.getvalue()), end="")
         status = 2
-    except CrecheError as error:
-        say(f"Error: {without_password(str(error))}")
-        status = 2
     except (click.Abort, KeyboardInterrupt):
         say("Interrupted. Nothing is lost.")
         status = 130
+    except Exception as error:
+        from ...agents import CrecheError
+        from ...agents._nursery import first_leaf
+
+        if not isinstance(first := first_leaf(error), CrecheError):  # One full disk can fail many tasks.
+            raise
+        say(f"Error: {without_password(str(first))}")
+        status = 2
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -42,11 +47,10 @@ def main() -> None:
     sys.exit(status)
 
 
-def _dispatch() -> int | None:
-    try:
-        return creche.main(prog_name="creche", standalone_mode=False)
-    except ExceptionGroup as group:  # One full disk can fail many tasks.
-        raise (first if isinstance(first := first_leaf(group), CrecheError) else group) from None
+def _run(function: Callable[..., Awaitable[_T]], *arguments: object) -> _T:
+    import trio
+
+    return trio.run(function, *arguments)
 
 
 def _count(text: str | int) -> int:
@@ -164,7 +168,7 @@ def batch(agent: str, input: str, **flags: Any) -> int:
         setup, opener = load_setup(agent, **flags), open_here
         setup.check_models()
     with open_input(input, **reading) as rows:
-        return trio.run(run_batch, setup, rows, options, opener)
+        return _run(run_batch, setup, rows, options, opener)
 
 
 @creche.command(
@@ -195,7 +199,7 @@ def worker(agents: tuple[str, ...], jobs: int, **flags: Any) -> int:
     options = {name: flags.pop(name) for name in own}
     prepare_process(log_json=options["log_json"])
     setups = [load_setup(agent, **flags) for agent in agents]
-    return trio.run(lambda: run_worker(setups, max_sessions=jobs, **options))
+    return _run(lambda: run_worker(setups, max_sessions=jobs, **options))
 
 
 @creche.command(
@@ -207,7 +211,7 @@ def worker(agents: tuple[str, ...], jobs: int, **flags: Any) -> int:
 )
 @click.argument("words", nargs=-1, metavar="[AGENT] PROMPT")
 @click.option("--session", metavar="ID", help="Keep this conversation, or continue it.")
-@click.option("--journal", metavar="PATH", help="Default: the only one in this folder, or creche.journal.")
+@click.option("--journal", metavar="PATH", help="Default: creche.journal, or the only one in this folder.")
 @_json_option
 @agent_options
 @log_option
@@ -238,7 +242,7 @@ def run(
     prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt == "-" else prompt
     if prompt is not None and not prompt.strip():
         raise click.UsageError("the prompt is empty; say what the agent should do")
-    return trio.run(converse, setup, prompt, session, journal, in_json, again)
+    return _run(converse, setup, prompt, session, journal, in_json, again)
 
 
 @creche.command(epilog=_examples("creche ls --status waiting", "creche ls --status failed --json"))
@@ -257,7 +261,7 @@ def ls(status: tuple[str, ...], limit: int | None, in_json: bool, journal: str |
     """List sessions, those that need a person first."""
     from ._sessions import list_sessions
 
-    trio.run(list_sessions, journal, list(dict.fromkeys(status or _STATUSES)), limit, in_json)
+    _run(list_sessions, journal, list(dict.fromkeys(status or _STATUSES)), limit, in_json)
 
 
 @creche.command(epilog=_examples("creche show T-1042", "creche show T-1042 --json"))
@@ -268,7 +272,7 @@ def show(id: str, in_json: bool, journal: str | None) -> None:
     """Print a session's conversation, and how it stands."""
     from ._sessions import show_session
 
-    trio.run(show_session, journal, id, in_json)
+    _run(show_session, journal, id, in_json)
 
 
 @creche.command(
@@ -296,7 +300,7 @@ def approve(
         raise click.UsageError("give --set or --arguments, not both")
     if (settings or arguments is not None) and len(ids) > 1:
         raise click.UsageError("edit one call at a time")
-    trio.run(answer, journal, ids, Allow(None if arguments is None else whole_arguments(arguments)), settings)
+    _run(answer, journal, ids, Allow(None if arguments is None else whole_arguments(arguments)), settings)
 
 
 @creche.command(epilog=_examples('creche deny T-1042 --reason "Already refunded by phone."'))
@@ -311,7 +315,7 @@ def deny(ids: tuple[str, ...], reason: str, journal: str | None) -> None:
     from .. import Deny
     from ._decisions import answer
 
-    trio.run(answer, journal, ids, Deny(reason))
+    _run(answer, journal, ids, Deny(reason))
 
 
 @creche.command(epilog=_examples("creche top", "creche top --json --journal results.csv.journal"))
@@ -323,4 +327,4 @@ def top(once: bool, in_json: bool, journal: str | None) -> None:
     from . import _sessions
 
     with contextlib.suppress(KeyboardInterrupt):
-        trio.run(_sessions.top, journal, once, in_json)
+        _run(_sessions.top, journal, once, in_json)
