@@ -14,6 +14,10 @@ class JournalError(CrecheError):
     """The journal cannot be opened, read or written."""
 
 
+class NoJournal(JournalError):
+    """A reader found no journal, where a runner would make one."""
+
+
 class SessionBusy(CrecheError):
     """The session has another runner, in this process or in another."""
 

@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -25,48 +26,57 @@ _PLAIN: dict[str, Any] = {
     "instructions": str,
     "temperature": float,
     "max_tokens": int,
-    "fallbacks": list[str],
+    "fallbacks": str | list[str],
     "extra": Object,
 }
 _KEYS: dict[str, Any] = _PLAIN | {
     "agent": str,
     "instructions_file": str,
-    "tools": list[str | Object],
+    "tools": str | list[str | Object],
     "tool_choice": str,
     "output_schema": str | Object,
-    "mcp": list[Object],
+    "mcp": list[Object] | Object,
     "permission": str | Object,
-    **dict.fromkeys(("limits", "retry", "rate_limits", "budget", "prices"), Object),
+    "budget": float | str | Object,
+    **dict.fromkeys(("limits", "retry", "rate_limits", "prices"), Object),
 }
 _SERVER: dict[str, Any] = {
     **dict.fromkeys(("url", "cwd", "prefix"), str),
-    **dict.fromkeys(("command", "only", "idempotent"), list[str]),
+    "command": str | list[str],
+    **dict.fromkeys(("args", "only", "idempotent"), list[str]),
     **dict.fromkeys(("env", "headers"), dict[str, str]),
     **dict.fromkeys(("timeout", "connect_timeout"), float),
     "trust_hints": bool,
 }
 _PERMISSION: dict[str, Any] = {"hook": str, **dict.fromkeys(("allow", "ask", "deny"), str | list[str])}
+_ADVICE = {  # Keys that other programs have, and what does their job here.
+    **dict.fromkeys(("system", "system_prompt"), "did you mean 'instructions'?"),
+    **dict.fromkeys(("mcp_servers", "mcpServers"), "write each server as an [[mcp]] table"),
+    **dict.fromkeys(("base_url", "api_key"), "set it in the environment, as OPENAI_BASE_URL or the like"),
+    **dict.fromkeys(("jobs", "concurrency", "max_sessions"), "use the flag -j"),
+    "prompt": "write 'instructions' for the system prompt, or use the flag --prompt",
+}
 
 
 def read_agent_file(path: Path, overrides: Object) -> Object:
-    """The parts of a `Setup`, with `budget` and `prices` as tables. `overrides` beat the agent's own keys."""
+    """The parts of a `Setup`, but for `budget` and `prices`. `overrides` beat the agent's own keys."""
     text, folder = _read(path), path.parent
     try:
-        table = _checked(tomllib.loads(text), _KEYS, "")
+        table = _checked(_parse(text), _KEYS, "")
         limits = {name: None if value is False else value for name, value in table.get("limits", {}).items()}
         return {
             "agent": _agent(table, folder, overrides),
             "tool_choice": table.get("tool_choice"),
-            "servers": [_server(each, folder) for each in table.get("mcp", ())],
+            "servers": [_server(each, folder) for each in _listed(table.get("mcp", []))],
             "limits": _build(Limits, limits, "limits"),
             "retry": _build(RetryPolicy, table.get("retry", {}), "retry"),
             "permission": _permission(table.get("permission", {}), folder),
             "rate_limits": _by_model(RateLimit, table.get("rate_limits", {}), "rate_limits"),
-            "budget": _checked(table.get("budget", {}), {"cost": float, "tokens": int}, "budget"),
+            "budget": _budget(table.get("budget", {})),
             "prices": _by_model(Price, table.get("prices", {}), "prices"),
         }
-    except (ConfigError, tomllib.TOMLDecodeError) as error:
-        raise ConfigError(f"{path}: {error}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {re.sub('^output_type', 'output_schema', str(error))}") from None
 
 
 def agent_at(reference: str, folder: Path) -> Agent:
@@ -92,6 +102,31 @@ def check_rules(hooks: Sequence[PermissionHook], agent: Agent) -> None:
                 raise ConfigError(f"the permission rule {pattern!r} fits no tool; {suggest(pattern, names)}")
 
 
+def _parse(text: str) -> Object:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        if "\\" in line:
+            remedy = "put text with backslashes in 'single quotes'"
+        elif re.search("[\xa0\u2018\u2019\u201c\u201d]", line):
+            remedy = "type its quotes and spaces again, in a plain-text editor"
+        else:
+            remedy = 'write key = "text", with """ round text of several lines'
+        raise ConfigError(f"this is not TOML: {error}, in {line[:80]!r}; {remedy}") from None
+
+
+def _listed(value: Json) -> list[Json]:
+    """One item may stand for a list of one."""
+    return value if is_array(value) else [value]
+
+
+def _budget(given: Json) -> Object | str:
+    """A table of caps, or what `--budget` would be given."""
+    return _checked(given, {"cost": float, "tokens": int}, "budget") if is_object(given) else str(given)
+
+
 def _tool_names(agent: Agent) -> Iterator[str]:
     for tool in agent.tools:
         yield tool.name
@@ -106,9 +141,11 @@ def _agent(table: Object, folder: Path, overrides: Object) -> Agent:
         if "instructions" in table:
             raise ConfigError("give instructions or instructions_file, not both")
         fields["instructions"] = _read(folder / table["instructions_file"])
+    if "fallbacks" in table:
+        fields["fallbacks"] = _listed(table["fallbacks"])
     if "output_schema" in table:
         fields["output_type"] = _output_type(table["output_schema"], folder)
-    tools = [tool for entry in table.get("tools", ()) for tool in _tools(entry, folder)]
+    tools = [tool for entry in _listed(table.get("tools", [])) for tool in _tools(entry, folder)]
     fields |= overrides
     if base:
         return attrs.evolve(base, tools=[*base.tools, *tools], **fields)
@@ -148,8 +185,17 @@ def _output_type(given: Json, folder: Path) -> Any:
 
 
 def _server(table: Object, folder: Path) -> Object:
-    server: Object = _expanded(_checked(table, _SERVER, "[mcp]"))
-    return server | {"cwd": folder.resolve() / server.get("cwd", "")} if "command" in server else server
+    if isinstance(line := _checked(table, _SERVER, "[mcp]").get("command"), str) and "args" not in table:
+        try:
+            table = table | {"command": shlex.split(line)}
+        except ValueError:
+            raise ConfigError(f"[[mcp]] cannot split the command {line!r}; write it as a list") from None
+    server: Object = _expanded(table)
+    arguments = server.pop("args", [])
+    if "command" not in server:
+        return server
+    command = [*_listed(server["command"]), *arguments]
+    return server | {"command": command, "cwd": folder.resolve() / server.get("cwd", "")}
 
 
 def _expanded(value: Json) -> Json:
@@ -207,6 +253,10 @@ def _check_names(table: Object, known: Collection[str], where: str) -> None:
         homes = [home for home, kind in _TABLES.items() if name in attrs.fields_dict(kind)]
         if name in _KEYS:
             remedy = "move it above the first [table]"
+        elif name in _ADVICE:
+            remedy = _ADVICE[name]
+        elif where == "[mcp]" and is_object(table[name]):
+            remedy = _ADVICE["mcp_servers"]
         else:
             remedy = f"move it under [{homes[0]}]" if homes else suggest(name, known)
         raise ConfigError(f"there is no key {name!r}{f' in [{where}]' * bool(where)}; {remedy}")
@@ -223,7 +273,8 @@ _TABLES: dict[str, type] = {
 def _read(path: Path) -> str:
     try:
         data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        return re.sub("\r\n?", "\n", text)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}; check the path") from None
     except UnicodeError:

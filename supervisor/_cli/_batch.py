@@ -16,16 +16,27 @@ from ...agents import Agent, ConfigError
 from ...agents._errors import describe
 from ...agents._json import plain
 from ...agents._nursery import open_plain_nursery
-from .. import Job, JournalError, Result, Supervisor, events, open_supervisor
+from .. import Job, Result, Supervisor, events, open_supervisor
+from .._errors import NoJournal
 from .._journal import open_journal
-from ._input import Input
+from ._input import Input, Row
 from ._journals import path_of, write_status
-from ._output import Output, open_output
+from ._output import Output, check_path, open_output
 from ._process import BAD_USAGE, COMPLETED, watch_signals
-from ._progress import FIRST_ROWS, REMEDIES, Progress, Snapshot, Spending, answer_of, fields_of, is_final, why
+from ._progress import (
+    FIRST_ROWS,
+    REMEDIES,
+    Progress,
+    Snapshot,
+    Spending,
+    answer_of,
+    fields_of,
+    has_ended,
+    why,
+)
 from ._setup import Setup
 from ._summary import exit_status, next_steps, summary
-from ._survey import Survey
+from ._survey import Survey, Write
 from ._terminal import as_json, one_line, out, plural, say
 from ._view import can_draw, open_view, progress_line, spent
 
@@ -33,6 +44,7 @@ _GRACE = 8  # Seconds for running rows after SIGTERM. Docker kills at 10.
 _TICK = 0.5
 _LINE_EVERY = 10
 _MANY_ROWS = 20_000
+_CHECK = "Check the model's name and the agent"
 
 
 @attrs.frozen(kw_only=True)
@@ -89,15 +101,12 @@ async def run_batch(setup: Setup, rows: Input, batch: Batch, open_runner: Opener
         return await _dry_run(survey, batch)
     with contextlib.ExitStack() as stack:
         output = stack.enter_context(open_output(batch.output, rows, journal=path_of(batch.journal)))
-        if _is_missing(batch.journal) and Path(batch.output).stat().st_size:
-            raise ConfigError(
-                f"{batch.output} has results, but there is no journal at {batch.journal}, so every row would "
-                f"run again. Name their journal with --journal, or delete {batch.output} to start afresh"
-            )
         if len(rows) > _MANY_ROWS and not _is_missing(batch.journal):
             batch.tell(f"Looking up {len(rows):,} rows in the journal.")
         loop = _Loop(batch, survey, output)
-        await _read_journal(survey, batch.journal, loop.write)
+        await _read_journal(survey, batch, loop.write)
+        if not survey.known and output.has_lines_of_rows():
+            raise _would_repeat(batch, f"the journal {batch.journal} knows none of them")
         if survey.to_run:
             setup = attrs.evolve(setup, budget=survey.spending.remainder())
             await loop.run(open_runner(setup, batch, loop.on_event))
@@ -106,13 +115,14 @@ async def run_batch(setup: Setup, rows: Input, batch: Batch, open_runner: Opener
         except ConfigError as error:  # The night's summary is still worth having.
             output.problem = str(error)
     progress, snapshot = survey.progress, loop.snapshot()
+    must_resume = bool(progress.counts["unfinished"] or loop.gave_up)
     kept = [f"Completed rows that keep their results, though their prompt has changed: {survey.kept:,}."]
     lines = [
         *output.notes,
         *(kept if survey.kept else []),
         *summary(snapshot, progress, batch.output),
-        *(["", loop.stopped] if loop.stopped and progress.counts["unfinished"] else []),
-        *next_steps(progress, batch.journal, rows_beyond_limit=len(rows) - total),
+        *(["", loop.stopped] if loop.stopped and must_resume else []),
+        *next_steps(progress, batch.journal, must_resume=must_resume, rows_beyond_limit=len(rows) - total),
         *(["", f"Error: {output.problem}"] if output.problem else []),
     ]
     status = BAD_USAGE if output.problem else exit_status(progress.counts, interrupted=loop.interrupted)
@@ -121,12 +131,8 @@ async def run_batch(setup: Setup, rows: Input, batch: Batch, open_runner: Opener
 
 
 async def _dry_run(survey: Survey, batch: Batch) -> int:
-    try:
-        await _read_journal(survey, batch.journal, None)
-    except JournalError as error:
-        if "does not exist yet" not in str(error):  # A database that the batch would set up.
-            raise
-        await survey.read(None, None)
+    check_path(Path(batch.output), survey.rows, path_of(batch.journal))
+    await _read_journal(survey, batch, None)
     for index in survey.to_run[:3]:
         row = survey.rows[index]
         out(f"{row.id} (line {row.line}), metadata {one_line(as_json(row.metadata))}\n{row.prompt[:2000]}\n")
@@ -138,11 +144,21 @@ async def _dry_run(survey: Survey, batch: Batch) -> int:
     return COMPLETED
 
 
-async def _read_journal(survey: Survey, location: str, write: Callable[[int, Result], None] | None) -> None:
-    if _is_missing(location):
-        return await survey.read(None, write)
-    async with open_journal(location, create=write is not None) as journal:
-        return await survey.read(journal, write)
+async def _read_journal(survey: Survey, batch: Batch, write: Write | None) -> None:
+    try:
+        async with open_journal(batch.journal, create=False) as journal:
+            await survey.read(journal, write)
+    except NoJournal:
+        if (output := Path(batch.output)).is_file() and output.stat().st_size:
+            raise _would_repeat(batch, f"there is no journal at {batch.journal}") from None
+        await survey.read(None, write)
+
+
+def _would_repeat(batch: Batch, cause: str) -> ConfigError:
+    return ConfigError(
+        f"{batch.output} has results, but {cause}, so every row would run again. "
+        f"Name their journal with --journal, or delete {batch.output} to start afresh"
+    )
 
 
 def _is_missing(journal: str) -> bool:
@@ -153,7 +169,7 @@ class _Loop:
     """Runs the rows that a survey found, shows how it goes, and stops when it must."""
 
     def __init__(self, batch: Batch, survey: Survey, output: Output) -> None:
-        self.stopped, self.interrupted = "", False
+        self.stopped, self.interrupted, self.gave_up = "", False, False
         self._batch, self._survey, self._output = batch, survey, output
         self._began, self._notice = time.monotonic(), ""
         self._supervisor: Supervisor | None = None
@@ -180,8 +196,8 @@ class _Loop:
                 self._parked.add(index)
                 self._take(event.result)
 
-    def write(self, index: int, result: Result) -> None:
-        self._output.write(index, fields_of(result))
+    def write(self, row: Row, result: Result) -> None:
+        self._output.write(row, fields_of(result))
 
     def snapshot(self) -> Snapshot:
         progress, spending, now = self._survey.progress, self._survey.spending, time.monotonic()
@@ -206,18 +222,20 @@ class _Loop:
         survey.progress.count(index := survey.to_run[result.index], result)
         if self._supervisor is None and result.model:
             survey.spending.add({result.model: result.usage})
-        if is_final(result):
-            self.write(index, result)
+        if has_ended(result):
+            self.write(row := survey.rows[index], result)
             if self._batch.prints:
-                _print(survey.rows[index].prompt, result)
+                _print(row.prompt, result)
         if remedy := REMEDIES.get(result.reason or ""):
             self._give_up(f"{remedy}, then resume.", result)
         elif survey.first_rows.all_failed(index, result):
-            remedy = "Check the model's name and the agent, then resume."
+            cure = "Let the other batch on this journal end" if result.reason == "busy" else _CHECK
+            remedy = f"{cure}, then resume."
             self._give_up(f"the first {FIRST_ROWS} rows all failed in the same way. {remedy}", result)
 
     def _give_up(self, message: str, result: Result) -> None:
-        if not self.stopped:
+        if not self.gave_up:
+            self.gave_up = True
             detail = f"\n  {one_line(describe(result.error), 500)}" if result.error else ""
             self.stopped, self._notice = f"Stopped: {message}{detail}", f"Stopping: {message}"
             # With no budget left, rows end by themselves, and replies that are paid for get recorded.

@@ -20,6 +20,7 @@ from ._setup import Setup
 from ._terminal import as_json, command, is_terminal, one_line, out, say
 
 _QUESTION = "Allow it? [y]es, [n]o, [e]dit, [l]ater: "
+_JOURNAL = "creche.journal"
 _AGENT = re.compile(r"\S+\.(toml|py)|\S+:[A-Za-z_][\w.]*")
 
 
@@ -34,7 +35,7 @@ def split_words(words: Sequence[str], *, has_model: bool, has_session: bool) -> 
     if not (agent or has_model):
         raise ConfigError('name an agent or a model, as in: creche run --model local "Name three rivers."')
     if prompt is None and not has_session:
-        raise ConfigError('give a prompt, as in: creche run agent.toml "Name three rivers."')
+        raise ConfigError('give a prompt (- for standard input), as in: creche run agent.toml "Hello."')
     return agent, prompt
 
 
@@ -43,7 +44,8 @@ async def converse(
 ) -> int:
     """Returns the exit status. `again` is the command without its prompt."""
     if id and not journal:
-        journal = find_journal(None) if journals_here() else "creche.journal"
+        here = journals_here()
+        journal = find_journal(None) if here and _JOURNAL not in here else _JOURNAL
     if id and prompt is None:  # A mistyped id must not make a session.
         async with open_journal(journal, create=False) as opened:
             id = (await read_session(opened, id)).id

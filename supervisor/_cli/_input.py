@@ -10,7 +10,7 @@ import sqlite3
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,11 @@ from ._json_rows import read_json
 from ._tables import find_header, looks_like_table, read_table, tidy
 from ._text import BadLine, read_text, whole_lines
 
-FORMATS = ("json", "csv", "lines")
 MAX_ROWS = 10_000_000
 
 _MAX_PROBLEMS = 10
-_EXTENSIONS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}
+_EXTENSIONS = {"json": "json", "jsonl": "json", "ndjson": "json", "csv": "csv", "tsv": "csv"}
+_FORMATS = _EXTENSIONS | {"lines": "lines", "txt": "lines", "text": "lines"}
 _JSON_START = re.compile(r'\s*+(```\w*+\s*+|//.*+\s*+)?(\{\s*"|\[\s*[{"\]])')
 _SCHEMA = """
     CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, prompt TEXT, metadata BLOB, line INT);
@@ -67,10 +67,14 @@ class Input:
         found = self._database.execute("SELECT * FROM rows WHERE position = ?", (index,)).fetchone()
         if found is None:
             raise IndexError(f"the input has no row {index}")
-        return Row(index, found[1], found[2], loads(found[3]), found[4])
+        return _row(*found)
 
     def __iter__(self) -> Iterator[Row]:
-        return map(self.__getitem__, range(self._count))
+        return starmap(_row, self._database.execute("SELECT * FROM rows ORDER BY position"))
+
+
+def _row(index: int, id: str, prompt: str, metadata: bytes, line: int) -> Row:
+    return Row(index, id, prompt, loads(metadata), line)
 
 
 @contextmanager
@@ -85,6 +89,7 @@ def open_input(
     """Read and check the file at `path`, or standard input for `-`. Raises `ConfigError` with the lines."""
     columns = Columns(prompt, id_column)
     _check_options(format, encoding)
+    format = _FORMATS[format.lower()] if format else _EXTENSIONS.get(Path(path).suffix[1:].lower())
     piped = os.fspath(path) == "-"
     name, notes = "standard input" if piped else os.fspath(path), list[str]()
     with closing(temporary_database(_SCHEMA)) as database:
@@ -93,9 +98,7 @@ def open_input(
                 file = sys.stdin.buffer if piped else stack.enter_context(Path(path).open("rb"))
                 source = os.fstat(file.fileno()) if _has_descriptor(file) else os.stat_result([0] * 10)
                 pieces = read_text(file, encoding, notes)
-                records = _records(
-                    pieces, format or _EXTENSIONS.get(Path(path).suffix.lower()), columns, notes
-                )
+                records = _records(pieces, format, columns, notes)
                 count, has_ids, problems = _store(database, records, columns)
         except OSError as error:
             raise ConfigError(f"cannot read {name}: {error.strerror}; check the path") from error
@@ -123,8 +126,8 @@ def _has_descriptor(file: Any) -> bool:
 
 
 def _check_options(format: str | None, encoding: str | None) -> None:
-    if format is not None and format not in FORMATS:
-        raise ConfigError(f"--format {format!r} is unknown; {suggest(format, FORMATS)}")
+    if format is not None and format.lower() not in _FORMATS:
+        raise ConfigError(f"--format {format!r} is unknown; {suggest(format, _FORMATS)}")
     try:
         "a".encode(encoding or "utf-8")
     except (LookupError, ValueError):
@@ -190,7 +193,7 @@ def _store(
                 raise BadLine(line, f"there are more than {MAX_ROWS:,} rows; split the file")
             try:
                 own_id, prompt, metadata = columns.split(line, cells)
-                _insert(database, Row(count, own_id or _derive_id(database, cells), prompt, metadata, line))
+                _insert(database, count, own_id or _derive_id(database, cells), prompt, metadata, line)
                 count, has_ids = count + 1, has_ids and own_id is not None
             except BadLine as problem:
                 problems.append(problem)
@@ -209,9 +212,11 @@ def _derive_id(database: sqlite3.Connection, cells: Object) -> str:
     return name if count == 1 else f"{name}-{count}"
 
 
-def _insert(database: sqlite3.Connection, row: Row) -> None:
-    values = (row.index, row.id, row.prompt, dumps(row.metadata), row.line)
+def _insert(
+    database: sqlite3.Connection, index: int, id: str, prompt: str, metadata: Object, line: int
+) -> None:
+    values = (index, id, prompt, dumps(metadata), line)
     if not database.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?)", values).rowcount:
-        (first,) = database.execute("SELECT line FROM rows WHERE id = ?", (row.id,)).fetchone()
+        (first,) = database.execute("SELECT line FROM rows WHERE id = ?", (id,)).fetchone()
         remedy = "make the ids unique, or name another --id-column"
-        raise BadLine(row.line, f"the id {row.id!r} is also on line {first}; {remedy}")
+        raise BadLine(line, f"the id {id!r} is also on line {first}; {remedy}")

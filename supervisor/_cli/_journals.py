@@ -25,7 +25,9 @@ def journals_here() -> list[str]:
 
 
 def find_journal(given: str | None) -> str:
-    """The journal that was named, or else the only one in this folder."""
+    """The journal that was named, itself or by its batch's output, or else the only one in this folder."""
+    if given and not _is_journal(Path(given)) and _is_journal(Path(f"{given}.journal")):
+        return f"{given}.journal"
     found = [given] if given else journals_here()
     if not found:
         raise ConfigError("there is no journal in this folder; go to the batch's results, or use --journal")

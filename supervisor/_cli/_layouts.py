@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from ...agents._json import Json, Object, clean, dumps, is_object, loads
+from ...agents._json import Json, Object, clean, dumps, is_object, loads, plain
 
 FIELDS = ("id", "status", "reason", "output", "error", "approvals", "iterations", "tool_calls", "usage")
 INPUT_FIELDS = ("prompt", "metadata")
@@ -30,6 +30,8 @@ _MONTH = "jan|feb|march|mar|april|apr|may|june|jun|july|jul|aug|sept|sep|oct|nov
 _CONVERTED_ID = re.compile(rf"(?=.*\d)(?!\d+$)([-\d\s.,/:%$()]|{_MONTH}|[ap]m)++|true|false", re.IGNORECASE)
 _CUT = " [cut to fit Excel; the rest is in the journal]"
 
+_NEEDED, _ALLOWED = {*FIELDS}, {*FIELDS, *INPUT_FIELDS}
+
 _sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -40,7 +42,8 @@ class JsonLines:
     cut_cells = 0
 
     def record(self, result: Object) -> tuple[str, bytes]:
-        line = _UNSAFE_IN_JSON.sub(lambda found: rb"\u%04x" % ord(found[0].decode()), dumps(result))
+        if not (line := dumps(result)).isascii() or b"\x7f" in line:
+            line = _UNSAFE_IN_JSON.sub(lambda found: rb"\u%04x" % ord(found[0].decode()), line)
         return result["id"], line + b"\n"
 
     def header(self) -> bytes:
@@ -60,7 +63,7 @@ class JsonLines:
                 if line.isspace() or _is_unfinished(line, b'{"id":"', b"\n"):
                     continue
                 raise
-            if not (is_object(result) and set(FIELDS) <= result.keys() <= {*FIELDS, *INPUT_FIELDS}):
+            if not (is_object(result) and _NEEDED <= result.keys() <= _ALLOWED):
                 raise ValueError("a line is not a result")
             yield str(result["id"]), line.rstrip() + b"\n"
 
@@ -82,7 +85,7 @@ class Spreadsheet:
 
     def record(self, result: Object) -> tuple[str, bytes]:
         values: Object = {}
-        for field, value in result.items():
+        for field, value in plain(result).items():
             if field != "output" and value in ([], {}):
                 continue
             if is_object(value):

@@ -15,22 +15,17 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ...agents._errors import ConfigError
-from ...agents._json import plain
-from ._input import Input, temporary_database
+from ._input import Input, Row, temporary_database
 from ._layouts import FIELDS, MAX_CELL, JsonLines, Spreadsheet
 from ._results_file import ResultsFile
 
 _MAX_APPEND = 1 << 16  # The longer a write takes, the likelier that a kill lands inside it.
 _REST = 20  # After a rewrite, wait this many times as long as it took.
 _EXCEL_ROWS = 1_048_576
-_SCHEMA = """
-    CREATE TABLE lines (id TEXT UNIQUE, position INT, record BLOB);
-    CREATE INDEX in_order ON lines (position);
-"""
-_KEEP = """
-    INSERT INTO lines VALUES (:id, :position, :record)
-    ON CONFLICT (id) DO UPDATE SET position = :position, record = :record
-"""
+_SCHEMA = "CREATE TABLE lines (id TEXT UNIQUE, position INT, record BLOB)"
+_ADD = "INSERT OR IGNORE INTO lines VALUES (?, ?, ?)"
+_CONFIRM = "UPDATE lines SET position = ?2 WHERE id = ?1 AND record = ?3"
+_CHANGE = "UPDATE lines SET position = ?2, record = ?3 WHERE id = ?1"
 
 
 @contextmanager
@@ -41,7 +36,7 @@ def open_output(
 
     Raises `ConfigError` on entry if the file may not be written, and on exit if it could not be.
     """
-    _check_path(Path(path), rows, journal)
+    check_path(Path(path), rows, journal)
     with closing(temporary_database(_SCHEMA)) as database, closing(ResultsFile(Path(path))) as file:
         output = Output(file, rows, database)
         try:
@@ -68,19 +63,23 @@ class Output:
         if file.size:
             self._read_earlier()
 
-    def write(self, index: int, result: Mapping[str, object]) -> None:
-        """Take the result of row `index`. Its `id` and `metadata` are filled in from the input."""
-        row = self._rows[index]
+    def write(self, row: Row, result: Mapping[str, object]) -> None:
+        """Take a row's result. Its `id` and `metadata` are filled in from the row."""
         fields = {name: result.get(name) for name in FIELDS} | {"id": row.id}
         fields |= {} if self._rows.has_ids else {"prompt": row.prompt}
-        key, record = self._layout.record(plain(fields) | {"metadata": row.metadata})
-        known = self._database.execute("SELECT record FROM lines WHERE id = ?", (key,)).fetchone()
-        self._keep(key, index, record)
-        if known is None:
+        key, record = self._layout.record(fields | {"metadata": row.metadata})
+        if self._keep(_CONFIRM, key, row.index, record):
+            return
+        if self._keep(_ADD, key, row.index, record):
             self._append(self._layout.line(record))
-        elif known[0] != record:
-            self._behind = True
+        else:
+            self._behind = self._keep(_CHANGE, key, row.index, record)
         self.refresh()
+
+    def has_lines_of_rows(self) -> bool:
+        """Whether any row of the input has a line."""
+        keys = (self._layout.record({"id": row.id})[0] for row in self._rows) if self._file.size else ()
+        return any(self._database.execute("SELECT 1 FROM lines WHERE id = ?", (k,)).fetchone() for k in keys)
 
     def refresh(self) -> None:
         """Show the results that could not be appended, unless the file was rewritten only just now."""
@@ -113,20 +112,22 @@ class Output:
             file.seek(0)
             try:
                 for key, record in self._layout.read(file):
-                    self._keep(key, None, record)
+                    if self._keep(_ADD, key, None, record):
+                        size += len(self._layout.line(record))
+                    else:
+                        self._keep(_CHANGE, key, None, record)
             except ValueError:
                 raise self._file.changed() from None
         self._header = self._layout.header()
-        for (record,) in self._database.execute("SELECT record FROM lines"):
-            size += len(self._layout.line(record))
         if len(self._header) + size != self._file.size:  # An unfinished line, or a row twice.
             self._rewrite("ORDER BY rowid")
         if self.problem:
             raise ConfigError(self.problem)
 
-    def _keep(self, key: str, position: int | None, record: bytes) -> None:
+    def _keep(self, sql: str, key: str, position: int | None, record: bytes) -> bool:
+        """Says whether the statement touched a line."""
         try:
-            self._database.execute(_KEEP, {"id": key, "position": position, "record": record})
+            return self._database.execute(sql, (key, position, record)).rowcount > 0
         except sqlite3.OperationalError as error:
             raise ConfigError(
                 f"cannot keep a copy of the results: {error}; make room, or set TMPDIR"
@@ -154,7 +155,8 @@ class Output:
         self._rested_at = time.monotonic() + _REST * (time.monotonic() - started)
 
 
-def _check_path(path: Path, rows: Input, journal: str | os.PathLike[str] | None) -> None:
+def check_path(path: Path, rows: Input, journal: str | os.PathLike[str] | None) -> None:
+    """Refuse the names that can never be an output, without touching any file."""
     if str(path) == "-" or path.suffix.lower() in (".xlsx", ".xls", ".ods", ".tsv", ".parquet"):
         raise ConfigError(f"cannot write results to {path}; name a .jsonl file, or a .csv file for Excel")
     with suppress(OSError):

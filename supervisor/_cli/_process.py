@@ -27,6 +27,7 @@ def prepare_process(*, log_json: bool) -> None:
             with contextlib.suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
                 break
+    gc.freeze()  # What is imported stays, so no collection need look at it.
     gc.set_threshold(20_000)
     steps = [
         structlog.contextvars.merge_contextvars,

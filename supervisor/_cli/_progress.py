@@ -15,7 +15,7 @@ from .._limits import for_model
 from ._terminal import as_json, one_line
 
 STATES = ("unfinished", "completed", "waiting", "limited", "failed", "cancelled")
-"""A row is unfinished until it has a result of its own, whether or not it has begun."""
+"""A row is unfinished until its run has ended, whether or not it has begun."""
 
 REMEDIES = {
     "auth": "the model refused the API key. Set a good one",
@@ -91,7 +91,7 @@ class Progress:
         self._marks = collections.deque[tuple[float, int]](maxlen=240)
 
     def count(self, index: int, result: Result) -> None:
-        state = result.status if is_final(result) else "unfinished"
+        state = result.status if has_ended(result) else "unfinished"
         self.counts[STATES[self._states[index]]] -= 1
         self.counts[state] += 1
         self._states[index] = STATES.index(state)
@@ -130,6 +130,11 @@ class FirstRows:
             return False
         self._ways.append((result.reason, getattr(result.error, "status", None)))
         return self._ways.count(self._ways[0]) == FIRST_ROWS
+
+
+def has_ended(result: Result) -> bool:
+    """Whether the journal holds this as the end of the row's run, which earns it a line."""
+    return result.reason not in ("suspended", "journal", "temporal")
 
 
 def is_final(result: Result) -> bool:

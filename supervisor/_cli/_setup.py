@@ -84,7 +84,7 @@ def load_setup(
     if permission is not None:
         parts["permission"] = [hook_at(permission, Path())]
     caps, prices = parts.pop("budget", {}), parts.pop("prices", {})
-    caps, prices = caps if budget is None else _caps(budget), prices if price is None else _prices(price)
+    caps, prices = _caps(caps if budget is None else budget), prices if price is None else _prices(price)
     if "cost" in caps and not prices:
         raise ConfigError(
             "a budget in money needs the model's price for a million tokens: add --price INPUT,OUTPUT "
@@ -93,9 +93,11 @@ def load_setup(
     return Setup(**parts, budget=Budget(**caps, prices=prices))
 
 
-def _caps(text: str) -> dict[str, Any]:
+def _caps(text: str | dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(text, str):
+        return text
     if not (found := _BUDGET.fullmatch(text.strip().replace("_", ""))):
-        raise ConfigError(f"--budget is money, such as 12.50, or tokens, such as '2M tokens'; not {text!r}")
+        raise ConfigError(f"a budget is money, such as 12.50, or tokens, such as '2M tokens'; not {text!r}")
     if found[1]:
         return {"cost": float(found[1])}
     return {"tokens": round(float(found[2]) * {"": 1, "k": 1e3, "m": 1e6}[found[3].lower()])}

@@ -27,7 +27,9 @@ def summary(snapshot: Snapshot, progress: Progress, output: str) -> Iterator[str
         yield f"Results: {output}"
 
 
-def next_steps(progress: Progress, journal: str, *, rows_beyond_limit: int) -> Iterator[str]:
+def next_steps(
+    progress: Progress, journal: str, *, must_resume: bool, rows_beyond_limit: int
+) -> Iterator[str]:
     counts, words, where = progress.counts, sys.argv[1:], journal_flag(journal)
     steps: list[tuple[str, list[str]]] = []
     if counts["waiting"]:
@@ -35,13 +37,13 @@ def next_steps(progress: Progress, journal: str, *, rows_beyond_limit: int) -> I
         steps.append(("Answer each (or use deny)", ["approve", "ID", *where]))
     if commonest := progress.commonest():
         steps.append(("See why a row fell short", ["show", commonest[0][1].id, *where]))
-    if counts["unfinished"]:
+    if must_resume:
         steps.append(("Resume", words))
     elif counts["limited"] or counts["cancelled"]:
         steps.append(("Go on with the rows that fell short", words + ["--rerun"] * ("--rerun" not in words)))
     elif counts["failed"] or counts["waiting"]:
         steps.append(("Try the failed rows again" if counts["failed"] else "Then go on", words))
-    if rows_beyond_limit and not counts["unfinished"]:
+    if rows_beyond_limit and not must_resume:
         steps.append((f"Run the other {plural(rows_beyond_limit, 'row')}", _without_limit(words)))
     if steps:
         yield ""

@@ -16,8 +16,10 @@ from .._journal import Journal
 from .._record import Record
 from .._result import result_of
 from ._input import Input, Row
-from ._progress import FirstRows, Progress, Spending, is_final
+from ._progress import FirstRows, Progress, Spending, has_ended, is_final
 from ._terminal import plural
+
+Write = Callable[[Row, Result], None]
 
 _PAGE = 400
 _MENDED = "\n\n(This replaces the task above. What was already done stays done: do not repeat it.)"
@@ -35,11 +37,13 @@ class Survey:
     first_rows: FirstRows = attrs.Factory(FirstRows)
     kept: int = 0
     """Completed rows whose prompt has changed."""
+    known: int = 0
+    """Rows that the journal has heard of."""
     _changed: int = 0
     _example: Row | None = None
     _has_begun: bytearray = attrs.Factory(bytearray)
 
-    async def read(self, journal: Journal | None, write: Callable[[int, Result], None] | None) -> None:
+    async def read(self, journal: Journal | None, write: Write | None) -> None:
         """Give `write` every result so far, and prepare the rows to rerun. Without it, change nothing."""
         rows = iter(self.rows)
         while page := list(itertools.islice(rows, _PAGE)):
@@ -62,23 +66,24 @@ class Survey:
             row = self.rows[index]
             yield Job(None if has_begun else row.prompt, id=row.id, metadata=row.metadata, rerun=self.rerun)
 
-    def _place(self, row: Row, record: Record | None, write: Callable[[int, Result], None] | None) -> bool:
+    def _place(self, row: Row, record: Record | None, write: Write | None) -> bool:
         """Count a row as settled or as left to run, and say whether it needs its new prompt."""
         is_wanted = row.index < self.progress.total
         if record is None or not record.inputs:
             if is_wanted:
                 self._queue(row, has_begun=False, has_failed=False)
             return False
+        self.known += 1
         has_changed = _prompt_of(record) != row.prompt
         if has_changed and is_wanted and not self.rerun:
             self._changed, self._example = self._changed + 1, self._example or row
             return False
         result = result_of(record, output=output_of(self.agent))
-        if write and is_final(result):
-            write(row.index, result)
+        if write and has_ended(result):
+            write(row, result)
         if not is_wanted:
             return False
-        has_stopped = is_final(result) and result.status in ("limited", "cancelled")
+        has_stopped = result.status in ("limited", "cancelled") and is_final(result)
         if result.status == "completed" or (has_stopped and not self.rerun):
             self.progress.count(row.index, result)
             self.kept += has_changed

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ...agents import ConfigError
-from .._errors import JournalError
+from .._errors import JournalError, NoJournal
 from .._log import warn
 from ._store import SCHEMA, VERSION, Rows
 
@@ -87,7 +87,7 @@ class Postgres:
         try:
             if self.transact(self._is_new, write=False):
                 if not create:
-                    raise JournalError(f"{self.name} does not exist yet; check the database's name")
+                    raise NoJournal(f"{self.name} does not exist yet; check the database's name")
                 self.transact(self._create, write=True)
         except BaseException:
             self._db.close()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .._errors import JournalError
+from .._errors import JournalError, NoJournal
 from ._store import SCHEMA, VERSION, Rows
 
 APPLICATION_ID = 0x43524348  # "CRCH"
@@ -35,7 +35,7 @@ class SQLite:
             self._log = Path(f"{self._path}-wal")
             if not self._path.exists():  # Closing a descriptor would drop this process's locks on the file.
                 if not create:
-                    raise JournalError(f"there is no journal at {path}; check the path")
+                    raise NoJournal(f"there is no journal at {path}; check the path")
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 with contextlib.suppress(FileExistsError):
                     os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))

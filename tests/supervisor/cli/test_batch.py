@@ -58,11 +58,32 @@ def test_the_same_command_again_pays_for_nothing_and_rebuilds_the_output(creche,
     assert (creche.lines("out.jsonl"), len(model.requests)) == (before, 3)
 
 
-def test_results_without_their_journal_are_not_run_again(creche, model):
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
+def test_results_without_their_journal_are_not_run_again(creche, model, output):
+    prepare(creche, 0)
+    batch = ("batch", "agent.toml", "-", "-o", output)
+    row, other = '{"id": "007", "prompt": "a"}', '{"id": "008", "prompt": "b"}'
+    creche(*batch, "--journal", "right.db", input=row)
+    creche("run", "agent.toml", "hi", "--journal", "wrong.db")
+    for flags in ((), ("--dry-run",), ("--journal", "wrong.db")):
+        assert "every row would run again" in creche(*batch, *flags, input=row, status=2).stderr
+    assert (len(model.requests), len(creche.results(output))) == (2, 1)
+    assert "left the input" in creche(*batch, "--journal", "right.db", input=other).stderr
+
+
+def test_a_dry_run_refuses_an_output_that_the_run_would(creche):
     prepare(creche, 1)
-    creche(*BATCH, "--journal", "elsewhere.db")
-    assert "--journal" in creche(*BATCH, status=2).stderr
-    assert len(model.requests) == 1
+    assert "is the input" in creche(*BATCH[:-1], "in.jsonl", "--dry-run", status=2).stderr
+
+
+def test_a_resumption_notices_a_changed_cell_and_an_edited_line(creche, model):
+    prepare(creche, 2)
+    creche(*BATCH)
+    creche.write("out.jsonl", "\n".join(creche.lines("out.jsonl")).replace("echo task 0", "edited") + "\n")
+    creche.write("in.jsonl", "\n".join(creche.lines("in.jsonl")).replace('"r1"', '"r1", "who": "Zoë"'))
+    creche(*BATCH)
+    first, second = creche.results().values()
+    assert (first["output"], second["metadata"], len(model.requests)) == ("echo task 0", {"who": "Zoë"}, 2)
 
 
 def test_a_dry_run_writes_nothing_and_a_limit_runs_the_first_rows(creche, model):
@@ -83,13 +104,14 @@ def test_standard_input_and_json_logs(creche):
 
 
 @pytest.mark.parametrize(("status", "remedy"), [(401, "API key"), (402, "quota")])
-def test_a_refused_account_stops_the_batch_and_fails_no_row(creche, model, status, remedy):
+def test_a_refused_account_stops_the_batch_and_only_the_rows_that_ran_fail(creche, model, status, remedy):
     prepare(creche, 100)
     model.reply = lambda request: (status, "no")
     stopped = creche(*BATCH, "-j", "2", status=1).stderr
     assert remedy in stopped
-    assert "100 rows: 100 unfinished" in stopped
-    assert (statuses(creche), len(model.requests) < 30) == ([], True)
+    failed = statuses(creche).count("failed")
+    assert 0 < failed == len(statuses(creche)) < 30
+    assert f"100 rows: {failed} failed, {100 - failed} unfinished" in stopped
     model.reply = lambda request: "fine"
     creche(*BATCH)
     assert statuses(creche) == ["completed"] * 100
@@ -100,7 +122,18 @@ def test_an_unreachable_server_stops_the_batch(creche):
     creche.env["OPENAI_BASE_URL"] = f"http://127.0.0.1:{free_port()}"
     stopped = creche(*BATCH, status=1).stderr
     assert "cannot be reached" in stopped
-    assert (statuses(creche), stopped.count("model.retrying") <= 1) == ([], True)
+    assert {row["reason"] for row in creche.results().values()} == {"unreachable"}
+    assert stopped.count("model.retrying") <= 1
+
+
+def test_a_stop_that_strikes_every_row_still_names_the_remedy(creche, model):
+    prepare(creche, 1)
+    model.reply = pays_once
+    said = creche(*BATCH, "--budget", "10 tokens", status=1).stderr
+    assert ("Raise --budget" in said, "Resume:" in said, "--rerun" in said) == (True, True, False)
+    assert (statuses(creche), creche.results()["r0"]["reason"]) == (["limited"], "budget")
+    creche(*BATCH)
+    assert (statuses(creche), creche.lines("paid.log")) == (["completed"], ["0 500"])
 
 
 def test_first_rows_that_all_fail_stop_the_batch_but_not_its_resumption(creche, model):
@@ -120,7 +153,8 @@ def test_the_budget_covers_the_whole_job(creche, model, cap, more):
     flags = (*BATCH, "-j", "1", "--price", "1000,1000", "--budget")
     for _ in range(2):
         assert "Raise --budget" in creche(*flags, cap, status=1).stderr
-        assert (len(model.requests), statuses(creche)) == (4, ["completed"] * 4)
+        assert (len(model.requests), statuses(creche).count("completed")) == (4, 4)
+        assert {row["reason"] for row in creche.results().values()} == {None, "budget"}
     assert "$0.15" in creche(*flags, more).stderr
 
 
@@ -135,6 +169,20 @@ def test_spending_includes_earlier_runs_and_subagents(creche, model):
     for flags, tokens in (((), 30), (("--rerun",), 60), ((), 60)):
         assert f"{tokens} tokens" in creche(*BATCH, "--max-iterations", "1", *flags, status=1).stderr
     assert len(model.requests) == 4
+
+
+def test_a_second_batch_on_a_journal_is_told_of_the_first(creche, model, gate):
+    prepare(creche, 10)
+    model.reply = lambda request: gate.wait() and "done"
+    first = creche.start(*BATCH)
+    creche.wait_for(lambda: len(model.requests) == 10)
+    assert "another batch" in creche(*BATCH, status=2).stderr
+    second = (*BATCH[:-1], "b.jsonl", "--journal", "out.jsonl.journal")
+    assert "Let the other batch" in creche(*second, status=1).stderr
+    gate.set()
+    creche.finish(first)
+    creche(*second)
+    assert (creche.lines("b.jsonl"), len(model.requests)) == (creche.lines("out.jsonl"), 10)
 
 
 def test_a_mended_prompt_reaches_only_rows_that_fell_short_and_repeats_no_payment(creche, model):
@@ -291,6 +339,7 @@ def test_without_a_flag_the_journal_must_be_the_only_one(creche):
     creche(*BATCH)
     creche(*BATCH[:-1], "b.csv", "--journal", "b.db")
     assert "b.db, out.jsonl.journal" in creche("ls", status=2).stderr
+    assert "r0" in creche("ls", "--journal", "out.jsonl").stdout
 
 
 def test_a_journal_s_password_is_never_printed(creche):

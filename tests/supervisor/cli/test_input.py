@@ -258,3 +258,10 @@ def test_any_bytes_give_rows_or_a_config_error(read, data, name):
     else:
         assert len({row.id for row in rows}) == len(rows) > 0
         assert all(row.prompt.strip().encode() for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("format", "content"), [("JSONL", '{"prompt": "a,b"}'), ("tsv", "id\tprompt\n1\ta,b"), ("txt", "a,b")]
+)
+def test_a_format_may_be_named_by_its_extension(read, format, content):
+    assert [row.prompt for row in read("in.dat", content, format=format)] == ["a,b"]

@@ -35,6 +35,10 @@ def batch(name, ids="abc", **options):
         yield output
 
 
+def write(output, index, result):
+    output.write(output._rows[index], result)
+
+
 def done(output="ok", status="completed"):
     return {"status": status, "output": output, "approvals": [], "iterations": 1, "usage": Usage(3, 4)}
 
@@ -42,7 +46,7 @@ def done(output="ok", status="completed"):
 def run(name, results, ids="abc", **options):
     with batch(name, ids, **options) as output:
         for index, result in results.items():
-            output.write(index, result)
+            write(output, index, result)
     return output
 
 
@@ -86,7 +90,7 @@ def test_rows_without_ids_show_their_prompt(folder, name):
 def test_results_can_be_followed_and_end_in_input_order(folder, name):
     with batch(name) as output, (folder / name).open("rb") as follower:
         for index, id in [(2, b'"c"'), (0, b'"a"'), (1, b'"b"')]:
-            output.write(index, done())
+            write(output, index, done())
             assert id in follower.read()
     assert [row["id"] for row in read(folder / name)] == ["a", "b", "c"]
     assert {path.name for path in folder.iterdir()} == {"in.jsonl", name}
@@ -96,9 +100,9 @@ def test_results_can_be_followed_and_end_in_input_order(folder, name):
 def test_a_partial_run_keeps_earlier_lines_and_updates_its_own(folder, name):
     run(name, {0: done("1"), 1: done("2"), 2: done("3")})
     with pytest.raises(KeyboardInterrupt), batch(name, ids="dba") as output:  # noqa: PT012
-        output.write(1, done("new"))
-        output.write(1, done("newer"))
-        output.write(0, done("4"))
+        write(output, 1, done("new"))
+        write(output, 1, done("newer"))
+        write(output, 0, done("4"))
         raise KeyboardInterrupt
     assert outputs(folder / name) == [("a", "1"), ("b", "newer"), ("c", "3"), ("d", "4")]
 
@@ -111,7 +115,7 @@ def test_a_partial_run_keeps_earlier_lines_and_updates_its_own(folder, name):
 def test_a_changed_result_appears_during_the_run(folder, name):
     with batch(name) as output:
         for text in ("1", "2", "3"):
-            output.write(0, done(text))
+            write(output, 0, done(text))
         while outputs(folder / name) != [("a", "3")]:
             assert len(read(folder / name)) == 1
             output.refresh()
@@ -137,7 +141,7 @@ from creche.supervisor._cli._output import open_output
 dice = random.Random(sys.argv[2])
 with open_input("in.jsonl") as rows, open_output(sys.argv[1], rows) as output:
     while True:
-        output.write(dice.randrange(len(rows)), {"status": "completed", "output": dice.random()})
+        output.write(rows[dice.randrange(len(rows))], {"status": "completed", "output": dice.random()})
         print(flush=True)
 """
 
@@ -305,7 +309,7 @@ def test_a_file_saved_during_the_run_is_left_alone_and_the_run_goes_on(folder, n
     written = []
     with pytest.raises(ConfigError, match="saved again"), batch(name) as output:  # noqa: PT012
         for index in range(3):
-            output.write(index, done())
+            write(output, index, done())
             written.append(index)
             if index == 0:
                 (folder / name).write_text("my notes")
@@ -316,9 +320,9 @@ def test_a_file_saved_during_the_run_is_left_alone_and_the_run_goes_on(folder, n
 @both
 def test_a_file_moved_away_during_the_run_is_written_anew(folder, name):
     with batch(name) as output:
-        output.write(0, done())
+        write(output, 0, done())
         (folder / name).rename("moved")
-        output.write(1, done())
+        write(output, 1, done())
     assert outputs(folder / name) == [("a", "ok"), ("b", "ok")]
 
 

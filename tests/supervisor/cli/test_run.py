@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -84,10 +85,38 @@ def test_paths_are_relative_to_the_file_and_flags_override_it(creche, model):
     assert [tool["function"]["name"] for tool in request["tools"]][:2] == ["greet", "list_files"]
 
 
-def test_an_mcp_server_s_tools_join_the_agent(creche, model):
+def test_one_item_stands_for_a_list_and_a_budget_is_written_as_its_flag(creche, model):
+    keys = 'tools = "calculator"\rfallbacks = "openai-chat:spare"\rbudget = "10 tokens"\r'
+    creche.write("agent.toml", f'{MODEL}{keys}instructions_file = "rules.md"')
+    creche.write("rules.md", "Be\r\nkind.")
+    model.reply = lambda request: calculates(request) if request["model"] == "spare" else (404, "gone")
+    assert "limited (budget)" in creche("run", "agent.toml", "go", status=1).stderr
+    assert model.requests[-1]["messages"][0]["content"] == "Be\nkind."
+
+
+def test_a_conversation_is_found_though_a_batch_has_left_a_journal_beside_it(creche, model):
+    creche.write("agent.toml", MODEL)
+    creche("run", "agent.toml", "one", "--session", "chat")
+    creche("batch", "agent.toml", "-", "-o", "out.jsonl", input="row")
+    creche("run", "agent.toml", "two", "--session", "chat")
+    assert len(model.requests[-1]["messages"]) == 3
+
+
+def test_an_ascii_locale_loses_no_letter(creche, model):
+    creche.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    model.reply = lambda request: "Köln"
+    assert creche("run", "-m", "openai-chat:m", "hi").stdout == "Köln\n"
+
+
+@pytest.mark.parametrize(
+    "command", ['["${PYTHON}", "SERVER"]', '"${PYTHON}"\nargs = ["SERVER"]', "\"${PYTHON} 'SERVER'\""]
+)
+def test_an_mcp_server_s_tools_join_the_agent(creche, model, command):
     server = Path(__file__).parents[2] / "agents" / "mcp_server.py"
     creche.env["PYTHON"] = sys.executable
-    creche.write("agent.toml", f'{MODEL}[[mcp]]\ncommand = ["${{PYTHON}}", "{server}"]\nprefix = "m_"\n')
+    creche.write(
+        "agent.toml", f'{MODEL}[[mcp]]\nprefix = "m_"\ncommand = {command}'.replace("SERVER", str(server))
+    )
     model.reply = lambda request: (
         request["messages"][-1]["content"] if request["messages"][1:] else [("m_add", {"a": 40, "b": 2})]
     )
@@ -102,7 +131,12 @@ def test_an_mcp_server_s_tools_join_the_agent(creche, model):
         (MODEL + "max_iterations = 3", "move it under [limits]"),
         (MODEL + "[limits]\ntools = []", "move it above"),
         (MODEL + "[retry]\nmax_attempts = -1", "[retry] max_attempts must be"),
-        (MODEL + 'tools = "calculator"', "tools has the wrong type"),
+        (MODEL + "tools = 3", "tools has the wrong type"),
+        (MODEL + 'system = "x"', "did you mean 'instructions'?"),
+        (MODEL + '[mcp.files]\ncommand = "x"', "as an [[mcp]] table"),
+        (MODEL + '[output_schema]\ntype = "objet"', "output_schema: this is not a valid JSON Schema"),
+        (MODEL + 'instructions_file = "C:\\Users"', "'single quotes'"),
+        ("model = “m”", "type its quotes and spaces again"),
         (MODEL + 'tools = ["tools.py:ad"]', "did you mean 'add'?"),
         (MODEL + 'tools = ["tools.py:add"]', "type hint"),
         (MODEL + 'tools = ["broken.py:x"]', "broken.py, line 2: json.loads('{')"),
@@ -112,7 +146,7 @@ def test_an_mcp_server_s_tools_join_the_agent(creche, model):
         (MODEL + '[[mcp]]\nurl = "${NO_SUCH_VARIABLE}"', "NO_SUCH_VARIABLE; set it"),
         (CALCULATING + '[permission]\nallow = ["*"]\ndeny = ["calculater"]', "did you mean 'calculator'?"),
         ('model = "anthropic:m"', "ANTHROPIC_API_KEY"),
-        ("model = ", "agent.toml: Invalid value"),
+        ("model = ", "agent.toml: this is not TOML"),
         ("", "names no model"),
     ],
 )
@@ -130,4 +164,9 @@ def test_help_has_examples_and_imports_nothing_heavy(creche):
     done = creche("batch", "--help")
     assert "Examples:" in done.stdout
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
-    assert imported & {"click", "rich", "structlog", "httpx"} == {"click"}
+    assert imported & {"click", "rich", "structlog", "httpx", "trio", "attrs", "msgspec"} == {"click"}
+
+
+def test_names_that_are_yet_to_load_are_listed():
+    program = "import creche.supervisor as s; assert {*s.__all__} <= {*dir(s)}; assert not hasattr(s, 'Run')"
+    subprocess.run([sys.executable, "-c", program], check=True)
