@@ -33,12 +33,15 @@ for name in ("agents.langchain", "agents.mcp", "agents.testing", "agents.toolbox
 
 
 async def model(stream, seen):
-    """Asks for the shelf that the prompt names, and then answers with what the tool said."""
-    last = seen.json["messages"][-1]
-    if last["role"] == "tool":
-        await stream.send_all(http(completion(f"{last['content']} items")))
-    else:
-        await stream.send_all(http(completion(None, ("c1", "stock", f'{{"shelf": {last["content"]}}}'))))
+    """Asks for the prompt's shelf, first in broken JSON, and then answers with what the tool said."""
+    match [message["content"] for message in seen.json["messages"]]:
+        case [_]:
+            reply = completion(None, ("c1", "stock", "{shelf?}"))
+        case [shelf, _, _]:
+            reply = completion(None, ("c2", "stock", f'{{"shelf": {shelf}}}'))
+        case [*_, count]:
+            reply = completion(f"{count} items")
+    await stream.send_all(http(reply))
 
 
 def check_the_main_job(venv, folder):
