@@ -53,6 +53,7 @@ def measure(**settings):
     if done.returncode:
         raise Failed(f"{settings} exited with {done.returncode}:\n{done.stderr[-3000:]}")
     figures = json.loads(done.stdout) | json.loads(counts)
+    figures["kb"] = figures["growth"] / max(1, figures["at_once"])
     if problem := fault_in(work, figures):
         raise Failed(f"{settings}: {problem}: {figures}")
     return figures

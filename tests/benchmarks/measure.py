@@ -45,7 +45,7 @@ def main(work):
             finished=finished,
             cpu=(time.process_time() - cpu) / work.sessions / (work.steps + 1) * 1e6,
             seconds=time.perf_counter() - began,
-            kb=(status("VmHWM") - memory) / work.sessions,
+            growth=status("VmHWM") - memory,
             right=sum(right),
             tool_calls=next(script.tool_calls) - calls - 1,
         )

@@ -34,6 +34,20 @@ def answer(result):
     return result.output if result.status == "completed" else f"{result.status}: {result.error!r}"
 
 
+async def together(agent, work, record):
+    """A task for each session, as the peers have. `map` reads lazily, and so may run fewer at once."""
+
+    async def one(job):
+        record(job, answer(await supervisor.run(agent, work.prompt(job))))
+
+    began = trio.current_time()
+    async with open_supervisor(**options(work)) as supervisor, trio.open_nursery() as nursery:
+        for job in range(work.sessions):
+            if (due := began + work.ramp * job / work.sessions) > trio.current_time():
+                await trio.sleep_until(due)
+            nursery.start_soon(one, job)
+
+
 async def mapped(agent, work, record):
     async with (
         open_supervisor(**options(work)) as supervisor,
@@ -67,20 +81,9 @@ async def lateness(agent, work, record):
             while (due := began + len(late) * TICK) <= now:
                 late.append(now - due)
 
-    async def arrivals():
-        for job, prompt in enumerate(prompts(work)):
-            if (due := began + work.ramp * job / work.sessions) > trio.current_time():
-                await trio.sleep_until(due)
-            yield prompt
-
     async with trio.open_nursery() as nursery:
         nursery.start_soon(tick)
-        async with (
-            open_supervisor(**options(work)) as supervisor,
-            supervisor.map(agent, arrivals()) as results,
-        ):
-            async for result in results:
-                record(result.index, answer(result))
+        await together(agent, work, record)
         nursery.cancel_scope.cancel()
     late.sort()
     return {"median": late[len(late) // 2], "p99": late[len(late) * 99 // 100], "worst": late[-1]}
@@ -126,7 +129,8 @@ def on_asyncio(main, *arguments):
 
 def prepare(work):
     ways = {
-        "creche": (trio.run, streamed if work.chunks else mapped),
+        "creche": (trio.run, streamed if work.chunks else together),
+        "Supervisor.map": (trio.run, mapped),
         "lateness": (trio.run, lateness),
         "Pool.submit": (pool_submit,),
         "Pool.map": (pool_map,),

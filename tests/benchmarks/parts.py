@@ -74,8 +74,13 @@ def variations(bench, cases):
     """A table of creche's cost in each case, against that in the first."""
     runs = bench.medians({name: {"sessions": bench.scaled(1000)} | case for name, case in cases.items()})
     base = next(iter(runs.values()))
-    rows = [(name, f"{run['cpu']:,.0f}", times(run, base), f"{run['kb']:,.0f}") for name, run in runs.items()]
-    return Section(table(("Case", "CPU per step (µs)", "Times the first", "kB per session"), rows))
+    rows = [
+        (name, f"{run['cpu']:,.0f}", times(run, base), f"{run['at_once']:,}", f"{run['kb']:,.0f}")
+        for name, run in runs.items()
+    ]
+    return Section(
+        table(("Case", "CPU per step (µs)", "Times the first", "Most at once", "kB per session"), rows)
+    )
 
 
 def scale(bench):
@@ -104,8 +109,8 @@ def workloads(bench):
 
 def pools(bench):
     """Both pools, beside the Trio API."""
-    ways = ("Pool.submit", "Pool.map", "AsyncioPool.run", "AsyncioPool.map")
-    first = f"{bench.scaled(1000):,} sessions, Trio API"
+    ways = ("Supervisor.map", "Pool.submit", "Pool.map", "AsyncioPool.run", "AsyncioPool.map")
+    first = f"{bench.scaled(1000):,} sessions, `Supervisor.run`"
     return variations(bench, {first: {}} | {f"`{way}`": {"who": way} for way in ways})
 
 

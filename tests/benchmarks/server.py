@@ -17,6 +17,7 @@ from script import Work, pieces
 
 CHUNK_GAP = 0.01
 FAULTS = (500, 503, 429, "page", "reset", "cut")
+COUNTS = ("connections", "requests", "failed", "invalid", "at_once")
 USAGE = {"prompt_tokens": 60, "completion_tokens": 12, "total_tokens": 72}
 ORDER = {
     "customer": "C-10492",
@@ -53,7 +54,7 @@ def text_of(message):
 
 
 def next_turn(request):
-    """The latency, then a tool call or the answer's pieces. Raises for a history that does not pair up."""
+    """The job, its latency, and a tool call or the answer's pieces. Raises for an unpaired history."""
     messages = request["messages"]
     prompt = text_of(next(message for message in messages if message["role"] == "user"))
     script = dict(word.split("=") for word in prompt.split())
@@ -64,11 +65,11 @@ def next_turn(request):
     job, step, latency = int(script["job"]), len(results), float(script["latency"])
     if step == int(script["steps"]):
         total = sum(int(text_of(result).partition(" ")[0]) for result in results)
-        return latency, None, pieces(job, total, int(script["chunks"]))
+        return job, latency, None, pieces(job, total, int(script["chunks"]))
     name = request["tools"][step % len(request["tools"])]["function"]["name"]
     arguments = encode({"a": job, "b": step} | ({} if name == "add" else ORDER)).decode()
     function = {"name": name, "arguments": arguments}
-    return latency, {"id": f"call_{job}_{step}", "type": "function", "function": function}, []
+    return job, latency, {"id": f"call_{job}_{step}", "type": "function", "function": function}, []
 
 
 def head(status, kind, *headers):
@@ -104,8 +105,8 @@ def stream(call, texts, finish_reason):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, weather, counts):
-        self.weather, self.counts, self.body = weather, counts, []
+    def __init__(self, weather, counts, begun):
+        self.weather, self.counts, self.begun, self.body = weather, counts, begun, []
         self.parser, self.later = httptools.HttpRequestParser(self), asyncio.get_running_loop().call_later
 
     def connection_made(self, transport):
@@ -126,10 +127,14 @@ class Connection(asyncio.Protocol):
             return self.fail(fault)
         try:
             request = msgspec.json.decode(body)
-            latency, call, texts = next_turn(request)
+            job, latency, call, texts = next_turn(request)
         except (ValueError, LookupError) as problem:
             self.counts["invalid"] += 1
             return self.transport.write(error(400, repr(problem)))
+        self.begun.add(job)
+        self.counts["at_once"] = max(self.counts["at_once"], len(self.begun))
+        if not call:
+            self.later(latency, self.begun.discard, job)
         finish_reason = "tool_calls" if call else "stop"
         if request.get("stream"):
             return self.later(latency, self.trickle, stream(call, texts, finish_reason))
@@ -160,15 +165,16 @@ class Connection(asyncio.Protocol):
 
 async def serve(work, certificate):
     loop, weather, counts, tls = asyncio.get_running_loop(), Weather(work), collections.Counter(), None
+    begun = set()  # The jobs that have made a request and have no answer yet.
     if work.tls:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(certificate)
     server = await loop.create_server(
-        lambda: Connection(weather, counts), "127.0.0.1", 0, backlog=16384, ssl=tls
+        lambda: Connection(weather, counts, begun), "127.0.0.1", 0, backlog=16384, ssl=tls
     )
     print(f"http{'s' * work.tls}://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", flush=True)
     await asyncio.to_thread(sys.stdin.read)
-    print(json.dumps({name: counts[name] for name in ("connections", "requests", "failed", "invalid")}))
+    print(json.dumps({name: counts[name] for name in COUNTS}))
 
 
 if __name__ == "__main__":
