@@ -187,7 +187,7 @@ def test_two_processes_convert_once_over_an_interrupted_attempt_and_later_runs_a
     assert (*later.communicate(), later.returncode) == ("2\n", "", 0)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this build of Python has no pidfd_open")
 async def test_the_server_ends_when_its_parent_is_killed():
     parent = python(
         RUN + "from creche.agents.providers._local import _servers\n"
