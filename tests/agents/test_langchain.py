@@ -30,7 +30,10 @@ class Blocking(BaseChatModel):
     script: list
     asked: list = []  # noqa: RUF012
     api_key: SecretStr = SecretStr("sk-hush")
-    _llm_type = "test"
+
+    @property
+    def _llm_type(self):
+        return "test"
 
     def bind_tools(self, tools, **options):
         return self.bind(tools=tools, **options)
