@@ -38,7 +38,8 @@ def dumps(value: object) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return clean(json.dumps(plain(value), ensure_ascii=False)).encode()
+        # Encoded again, because json writes Infinity and NaN, which are not JSON.
+        return _encode(json.loads(clean(json.dumps(plain(value), ensure_ascii=False))))
 
 
 def plain(value: object) -> Json:
