@@ -105,6 +105,7 @@ class Agent:
 
 def providers_of(agent: Agent) -> Sequence[Provider]:
     """The agent's model, then its fallbacks. Raises `ConfigError` if a key is missing."""
+    check_type("the first argument", agent, Agent)
     return agent._providers
 
 

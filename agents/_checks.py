@@ -17,7 +17,11 @@ def check_number(name: str, value: object, *, whole: bool = False, zero: bool = 
 
 def check_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        wanted = "True or False" if kind is bool else f"a {kind.__name__}"
+        wanted = (
+            "True or False"
+            if kind is bool
+            else f"{'an' if kind.__name__[0] in 'AEIOUaeiou' else 'a'} {kind.__name__}"
+        )
         raise ConfigError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 

@@ -41,6 +41,8 @@ class ProviderError(CrecheError):
     - `overflow`: send less;
     - `stale_state`: send it without the vendor's reasoning state;
     - `auth`, `quota`, `refused`: nothing, until a person changes something.
+
+    In a `Result` it may also be `outage`, or `length`, `refusal` or `empty` for a reply that is no answer.
     """
 
     def __init__(
@@ -53,13 +55,26 @@ class ProviderError(CrecheError):
         kind: str | None = None,
     ) -> None:
         super().__init__(message)
-        self.kind = kind or _kind_of(status, retryable)
+        status = status if isinstance(status, int) else None
+        self.kind: str = kind if kind and kind in _KINDS else _kind_of(status, retryable)
         self.retryable = self.kind in _RETRYABLE if retryable is None else retryable
         self.status = status
         self.retry_after = retry_after
 
 
 _RETRYABLE = ("transient", "throttled", "unreachable")
+_KINDS = (
+    *_RETRYABLE,
+    "overflow",
+    "stale_state",
+    "auth",
+    "quota",
+    "refused",
+    "outage",
+    "length",
+    "refusal",
+    "empty",
+)
 
 
 def _kind_of(status: int | None, retryable: bool | None) -> str:

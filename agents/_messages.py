@@ -151,6 +151,8 @@ def as_messages(input: str | Iterable[Message], *, finished: bool = False) -> tu
     """
     if isinstance(input, str):
         return (Message("user", input),)
+    if isinstance(input, Message):
+        raise ConfigError("the input is one Message; put it in a list")
     if not isinstance(input, Iterable):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(f"the input must be a string or a list of Message, not {type(input).__name__}")
     messages = tuple(input)

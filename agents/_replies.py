@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from ._agent import Agent, output_of, system_of, tools_of
-from ._errors import InvalidValue, ProviderError
+from ._errors import ConfigError, InvalidValue, ProviderError
 from ._json import dumps
 from ._messages import Message, ToolCall
 from ._model import ModelInfo, Reply, Request
@@ -47,6 +47,10 @@ def settle(agent: Agent, reply: Reply) -> Reply:
     Its calls have clean names and distinct ids, and its stop reason alone says what comes next: only
     `stop` is a final answer.
     """
+    if not isinstance(reply, Reply):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError(
+            f"a provider's complete must return Reply(Message(...)), not {type(reply).__name__}"
+        )
     message, stop = reply.message, reply.stop_reason
     if message.tool_calls and stop == "refusal":
         return attrs.evolve(reply, message=attrs.evolve(message, tool_calls=(), state=None))

@@ -81,10 +81,15 @@ class Tool(Encodable):
         call = functools.partial(self.function, **self._keywords(arguments, context))
         seconds = self.timeout or timeout or float("inf")
         with trio.CancelScope(deadline=trio.current_time() + seconds):
-            if self._is_async:
-                return _as_text(await self._await(call))
-            value = await in_thread(call, key=context.idempotency_key)
-            return _as_text(await self._await(lambda: value) if inspect.isawaitable(value) else value)
+            try:
+                if self._is_async:
+                    return _as_text(await self._await(call))
+                value = await in_thread(call, key=context.idempotency_key)
+                return _as_text(await self._await(lambda: value) if inspect.isawaitable(value) else value)
+            except BaseException as error:
+                if type(error).__name__ == "CancelledError":  # asyncio's, which would end every session.
+                    raise RuntimeError("its asyncio task was cancelled") from error
+                raise
         unknown = "" if self.idempotent else " Its outcome is unknown: it may or may not have taken effect."
         raise ToolTimeout(f"{self.name} timed out after {seconds:g} s.{unknown}")
 

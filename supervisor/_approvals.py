@@ -6,7 +6,8 @@ from ..agents._validation import Validator
 from . import _entries as e
 from ._journal import Journal
 from ._permissions import Allow, Deny
-from ._result import Approval, approvals_of, split_approval_id
+from ._record import Record
+from ._result import Approval, approval_id, approvals_of, split_approval_id
 
 
 async def pending_approvals(journal: Journal) -> list[Approval]:
@@ -18,6 +19,16 @@ async def pending_approvals(journal: Journal) -> list[Approval]:
     return approvals
 
 
+async def awaits_people(journal: Journal, record: Record) -> bool:
+    """Whether a run is parked, and some of its approvals or its subagents' are still unanswered."""
+    ended = record.run.ended
+    if ended is None or ended.status != "waiting" or record.run.cancelling:
+        return False
+    asked = [(record, position) for position in record.calls]
+    asked += [(await journal.read(each.session_id), each.position) for each in ended.delegated]
+    return any(asker and (call := asker.calls.get(at)) and call.is_waiting for asker, at in asked)
+
+
 async def record_decision(journal: Journal, id: str, decision: Allow | Deny) -> str:
     """Record a person's answer, and return its session's id. Raises `ConfigError`."""
     if not isinstance(decision, (Allow, Deny)):  # pyright: ignore[reportUnnecessaryIsInstance]
@@ -26,16 +37,17 @@ async def record_decision(journal: Journal, id: str, decision: Allow | Deny) -> 
         raise ConfigError(f"decide takes an approval's id, not {type(id).__name__}")
     session_id, position = split_approval_id(id)
     record = await journal.read(session_id) if session_id and "\0" not in id and clean(id) == id else None
-    answer, standing = _entry(position, decision), record and record.answers.get(position)
+    record = record if record and approval_id(record, position) == id else None
+    answer, standing = _entry(position, decision), record and record.decisions.get(position)
     if standing is None:
-        open = record and not record.run.cancelling and record.calls.get(position)
-        if not (open and open.asked and open.is_waiting):
+        pending = record and not record.run.cancelling and record.calls.get(position)
+        if not (pending and pending.asked and pending.is_waiting):
             raise ConfigError(f"no approval {id!r} is pending; list those that are, and use one of their ids")
         try:
             if answer.arguments is not None:
-                Validator(open.asked.schema).check(plain(answer.arguments))
+                Validator(pending.asked.schema).check(plain(answer.arguments))
         except InvalidValue as error:
-            raise ConfigError(f"those arguments do not fit {open.call.name}: {error}") from None
+            raise ConfigError(f"those arguments do not fit {pending.call.name}: {error}") from None
         standing = await journal.post(session_id, answer)
     assert isinstance(standing, e.Decided)
     if (standing.allowed, standing.arguments) != (answer.allowed, answer.arguments):

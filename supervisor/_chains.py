@@ -32,7 +32,8 @@ class AgentChain:
 
     async def invoke(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Raises `RunError` unless the run completes."""
-        result = await self._run([*values.get("history", ()), Message("user", _text(_input(values)))])
+        asked = Message("user", _text(_input(values)))
+        result = await self._run([*values.get("history", ()), asked])
         return {"output": result.raise_for_status().output}
 
 

@@ -16,13 +16,18 @@ class Clock:
     _worked: float = 0
     _since: float | None = None
     _pauses: int = 1
+    started_at: float | None = None
+
+    @property
+    def elapsed(self) -> float:
+        return 0 if self.started_at is None else trio.current_time() - self.started_at
 
     @property
     def worked(self) -> float:
         return self._worked + (0 if self._since is None else trio.current_time() - self._since)
 
     def start(self, allowance: float) -> None:
-        self._allowance = allowance
+        self._allowance, self.started_at = allowance, trio.current_time()
         self._go()
 
     def __enter__(self) -> None:

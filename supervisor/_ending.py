@@ -7,15 +7,28 @@ from ..agents._messages import NO_USAGE
 from . import _entries as e
 from ._errors import SessionBusy
 from ._journal import Claim, Journal
+from ._record import Record
 
 
 async def close_calls(journal: Journal, claim: Claim, ended: e.Ended) -> None:
     why = "cancelled" if ended.status == "cancelled" else f"cancelled, as the run ended ({ended.reason})"
-    for open in claim.record.unanswered():
+    for pending in claim.record.unanswered():
         usage = NO_USAGE
-        if open.started and open.started.delegated:
-            usage = await _cancel_child(journal, claim.record.key_of(open))
-        claim.add(e.Answered(open.position, open.cut_short(why), usage))
+        if pending.started and pending.started.delegated:
+            usage = await _cancel_child(journal, claim.record.key_of(pending))
+        claim.add(e.Answered(pending.position, pending.cut_short(why), usage))
+
+
+async def end_run(journal: Journal, record: Record, ended: e.Ended, *, take_over: bool = False) -> Record:
+    """End the record's run, if it is still unfinished, with no agent at hand. Raises `SessionBusy`."""
+    claim, ending = await journal.claim(record.id, take_over=take_over), None
+    try:
+        if claim.record.run.is_unfinished and claim.record.run.number == record.run.number:
+            await close_calls(journal, claim, ended)
+            ending = ended
+    finally:
+        await claim.release(ending)
+    return claim.record
 
 
 async def _cancel_child(journal: Journal, id: str) -> Usage:
@@ -23,8 +36,5 @@ async def _cancel_child(journal: Journal, id: str) -> Usage:
         return NO_USAGE
     if record.run.is_unfinished:
         with contextlib.suppress(SessionBusy):
-            claim = await journal.claim(id)
-            await close_calls(journal, claim, e.CANCELLED)
-            await claim.release(e.CANCELLED)
-            record = claim.record
+            record = await end_run(journal, record, e.CANCELLED)
     return record.run.usage

@@ -4,6 +4,7 @@ Their JSON is the journal's format (docs/journal.md), and so is that of the mess
 fields with defaults; never rename or remove one. A `position` counts a session's tool calls from 0.
 """
 
+import secrets
 from typing import Any, Literal
 
 import msgspec
@@ -135,6 +136,8 @@ class Ended(_Entry, frozen=True):
     http_status: int | None = None
     output_type: str | None = None
     delegated: tuple[Delegated, ...] = ()
+    paused: bool = False
+    """Whether a failure left its calls open, since a child session will go on when it does."""
     elapsed: float = 0
     worked: float = 0
     """The part of `elapsed` that counts against `run_timeout`."""
@@ -152,3 +155,7 @@ WAITING = Ended("waiting", "approval")
 CANCELLED = Ended("cancelled", "cancelled")
 SUSPENDED = Ended("cancelled", "suspended")
 OVER_BUDGET = Ended("limited", "budget")
+
+
+def opened(agent: str, metadata: dict[str, Any], **fields: Any) -> Opened:
+    return Opened(agent, secrets.token_hex(8), metadata, **fields)

@@ -44,6 +44,9 @@ class Limits:
 
     def __new__(cls, **given: Any) -> Self:
         self = super().__new__(cls)
+        fields = attrs.fields_dict(cls)
+        if len(given) == len(fields) - 1:  # From `attrs.evolve`, which passes on the defaults too.
+            given = {name: it for name, it in given.items() if name in fields and it != fields[name].default}
         object.__setattr__(self, "_given", tuple(given))
         return self
 

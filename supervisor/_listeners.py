@@ -1,105 +1,170 @@
-"""Those who watch a run: event hooks, streaming callbacks and streams. None of them can fail it."""
+"""Those who watch a run: event hooks, streaming callbacks, streams and the log. None can fail it."""
 
 import collections
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
+from typing import Any
 
 import attrs
 import trio
 
-from ..agents import Chunk
+from ..agents import Chunk, Message, ProviderError, Reply, Request, ToolCall
 from ..agents._errors import describe
 from ..agents._hooks import Hook, call_hook
-from ._log import warn
+from ..agents._json import Object, plain
+from ..agents._nursery import open_plain_nursery
+from . import events
+from ._log import trace, warn
 from ._options import Plan
-from .events import Event, Lagged, RunEnded, Streamed, ToolCallEnded, ToolCallStarted
+from ._result import Result
+from ._stream import EventStream
 
-MAX_BUFFERED = 4096
-
-
-class EventStream:
-    """A session's events, up to the end of its run. A reader that falls behind loses the oldest."""
-
-    def __init__(self, session_id: str) -> None:
-        self._session_id, self._missed, self._over = session_id, 0, False
-        self._events = collections.deque[Event](maxlen=MAX_BUFFERED)
-        self._readers = trio.lowlevel.ParkingLot()
-
-    def put(self, event: Event) -> None:
-        if not self._over:
-            self._missed += len(self._events) == MAX_BUFFERED
-            self._events.append(event)
-            self._over = isinstance(event, RunEnded)
-            self._readers.unpark_all()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        while not self._events:
-            if self._over:
-                raise StopAsyncIteration
-            await self._readers.park()
-        missed, self._missed = self._missed, 0
-        return Lagged(self._session_id, missed) if missed else self._events.popleft()
+_NOTHING = contextlib.nullcontext()
 
 
 @attrs.define(eq=False)
 class Listeners:
     """One run's. Hooks and callbacks are awaited in its own task, so a slow one delays no other session."""
 
-    _session_id: str
+    _id: str
     _plan: Plan
-    _hooks: Sequence[Hook[Event, object]]
+    _hooks: Sequence[Hook[events.Event, object]]
     _streams: Mapping[str, list[EventStream]]
     _phase: str = ""
     _shown: bool = False
     _warned: bool = False
+    _nursery: trio.Nursery | None = None
+    _backlog: collections.deque[tuple[str, Hook[Any, object], object]] | None = None
+    """The callbacks that wait behind an async one. The limit on a reply's size bounds it."""
 
-    def __bool__(self) -> bool:
-        """Whether anyone takes events, so that nobody's are not even made."""
-        return bool(self._hooks or self._plan.on_tool_progress or self._session_id in self._streams)
+    def delivering(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """The block in which a reply's chunks come, if anyone wants them. Its end waits for the callbacks."""
+        wanted = self._plan.on_chunk or self._plan.on_phase or self._id in self._streams
+        return self._deliver() if wanted else _NOTHING
 
     @property
-    def want_chunks(self) -> bool:
-        return bool(self._plan.on_chunk or self._plan.on_phase or self._session_id in self._streams)
+    def is_delivering(self) -> bool:
+        return self._nursery is not None
 
-    async def event(self, event: Event) -> None:
-        for stream in self._streams.get(self._session_id, ()):
+    @property
+    def _want_events(self) -> bool:
+        """If nobody does, they are not even made."""
+        return bool(self._hooks or self._plan.on_tool_progress or self._id in self._streams)
+
+    async def run_started(self, parent_id: str | None) -> None:
+        if self._want_events:
+            await self._emit(events.RunStarted, agent=self._plan.agent.name, parent_id=parent_id)
+
+    def want_the_end(self, result: Result) -> bool:
+        return bool(self._hooks or self._plan.on_phase or result.status == "failed")
+
+    async def run_ended(self, result: Result, *, quiet: bool) -> None:
+        """Streams have heard of it already. With `quiet`, a lost claim is no cause for a warning."""
+        if result.status == "failed" and not (quiet and result.reason == "journal"):
+            error = result.error and describe(result.error)
+            warn("session.failed", session_id=self._id, reason=result.reason, error=error)
+        if self._plan.on_phase and result.reason != "suspended":
+            await self._call("on_phase", self._plan.on_phase, "done")
+        for hook in self._hooks:
+            await self._call("on_event", hook, events.RunEnded(session_id=self._id, result=result))
+
+    async def model_call_started(self, model: str, request: Request) -> None:
+        if self._want_events:
+            await self._emit(events.ModelCallStarted, model=model, request=request)
+        if self._plan.on_phase and self._phase != "thinking":
+            self._phase = "thinking"
+            self._call_soon("on_phase", self._plan.on_phase, "thinking")
+
+    def chunk(self, chunk: Chunk) -> None:
+        """Never waits, so that a slow callback holds up neither the model nor its gate."""
+        self._shown = chunk.kind != "reset"
+        if self._plan.on_phase and chunk.kind == "content" and self._phase != "answering":
+            self._phase = "answering"
+            self._call_soon("on_phase", self._plan.on_phase, "answering")
+        for stream in self._streams.get(self._id, ()):
+            stream.put(events.Streamed(session_id=self._id, chunk=chunk))
+        if self._plan.on_chunk:
+            self._call_soon("on_chunk", self._plan.on_chunk, chunk)
+
+    async def model_call_ended(self, model: str, began: float, outcome: Reply | ProviderError) -> None:
+        reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
+        if self._shown and (reply is None or reply.stop_reason == "malformed"):
+            await self._reset()
+        self._shown = False
+        if self._want_events:
+            elapsed = trio.current_time() - began
+            await self._emit(events.ModelCallEnded, model=model, elapsed=elapsed, reply=reply, error=error)
+
+    async def tool_call_started(self, call: ToolCall, arguments: Object, key: str) -> None:
+        if self._want_events:  # A copy, so that no listener changes a call that has been decided.
+            shown = attrs.evolve(call, arguments=plain(arguments))
+            await self._emit(events.ToolCallStarted, call=shown, idempotency_key=key)
+
+    async def tool_call_ended(self, call: ToolCall, key: str, result: Message) -> None:
+        if self._want_events:
+            await self._emit(events.ToolCallEnded, call=call, idempotency_key=key, result=result)
+
+    async def retrying(
+        self, error: BaseException, attempt: int, delay: float, call: ToolCall | None = None
+    ) -> None:
+        if delay and getattr(error, "kind", "") != "throttled":  # The gate speaks for outages and 429s.
+            event = "tool.retrying" if call else "model.retrying"
+            warn(event, session_id=self._id, attempt=attempt, delay=round(delay, 2), error=describe(error))
+        if self._want_events:
+            await self._emit(events.Retrying, error=error, attempt=attempt, delay=delay, call=call)
+
+    async def restarting(self, error: Exception, attempt: int, delay: float) -> None:
+        warn("session.restarting", session_id=self._id, attempt=attempt, traceback=trace(error))
+        if self._shown:
+            await self._reset()
+        await self._emit(events.Restarting, error=error, attempt=attempt, delay=delay)
+
+    async def _emit(self, kind: type[events.Event], **fields: Any) -> None:
+        event = kind(session_id=self._id, **fields)
+        for stream in self._streams.get(self._id, ()):
             stream.put(event)
         for hook in self._hooks:
             await self._call("on_event", hook, event)
-        if self._plan.on_tool_progress and isinstance(event, (ToolCallStarted, ToolCallEnded)):
+        if self._plan.on_tool_progress and kind in (events.ToolCallStarted, events.ToolCallEnded):
             await self._call("on_tool_progress", self._plan.on_tool_progress, event)
 
-    async def chunk(self, chunk: Chunk) -> None:
-        self._shown = chunk.kind != "reset"
-        if chunk.kind == "content" and self._phase != "answering":
-            await self.phase("answering")
-        for stream in self._streams.get(self._session_id, ()):
-            stream.put(Streamed(self._session_id, chunk))
-        if self._plan.on_chunk:
-            await self._call("on_chunk", self._plan.on_chunk, chunk)
+    async def _reset(self) -> None:
+        async with self._deliver():
+            self.chunk(Chunk("reset"))
 
-    async def begin_reply(self) -> None:
-        self._shown = False
-        await self.phase("thinking")
+    @contextlib.asynccontextmanager
+    async def _deliver(self) -> AsyncGenerator[None]:
+        try:
+            async with open_plain_nursery() as self._nursery:
+                yield
+        finally:
+            self._nursery = self._backlog = None
 
-    async def reset(self) -> None:
-        """Take back what was shown of this reply."""
-        if self._shown:
-            await self.chunk(Chunk("reset"))
+    def _call_soon(self, name: str, hook: Hook[Any, object], argument: object) -> None:
+        if self._backlog is not None:
+            return self._backlog.append((name, hook, argument))
+        try:
+            answer: Any = hook(argument)
+        except Exception as error:
+            return self._failed(name, error)
+        if hasattr(answer, "__await__") and self._nursery:
+            self._backlog = collections.deque()
+            self._nursery.start_soon(self._catch_up, name, answer)
+        return None
 
-    async def phase(self, phase: str) -> None:
-        changed, self._phase = phase != self._phase, phase
-        if changed and self._plan.on_phase:
-            await self._call("on_phase", self._plan.on_phase, phase)
+    async def _catch_up(self, name: str, first: Awaitable[object]) -> None:
+        await self._call(name, lambda _: first, None)
+        while self._backlog:
+            await self._call(*self._backlog.popleft())
+        self._backlog = None
 
     async def _call(self, name: str, hook: Hook[Any, object], argument: object) -> None:
         try:
             await call_hook(hook, argument)
         except Exception as error:
-            if not self._warned:
-                self._warned = True
-                warn("hook.failed", session_id=self._session_id, hook=name, error=describe(error))
+            self._failed(name, error)
+
+    def _failed(self, name: str, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            warn("hook.failed", session_id=self._id, hook=name, error=describe(error))

@@ -17,10 +17,10 @@ def trace(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
 
 
-def bind(session_id: str) -> Callable[[], None] | None:
+def bind(session_id: str) -> Callable[[], None]:
     """Put the session's id on what its tools and hooks log. Returns the function that takes it off."""
     context: Any = sys.modules.get("structlog.contextvars")
     if not hasattr(context, "reset_contextvars"):
-        return None
+        return lambda: None
     tokens = context.bind_contextvars(session_id=session_id)
     return lambda: context.reset_contextvars(**tokens)

@@ -1,19 +1,25 @@
 """Many jobs at once: lazy input, and results in the order of completion."""
 
 import collections
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from typing import Self
 
 import trio
 
 from ..agents import ConfigError, CrecheError
+from ..agents._nursery import open_plain_nursery
 from ._errors import Closed, JournalError, SessionBusy
 from ._options import Input, Job
 from ._result import Result
+from ._state import ages
 
 Jobs = Iterable[Job | Input] | AsyncIterable[Job | Input]
 
-_BURST = 64  # Jobs or results that are handled between two yields to the scheduler.
+RunJob = Callable[[Job, int, int], Awaitable[Result]]
+"""Takes a job, its index and its age."""
+
+_BURST = 256  # Jobs or results that are handled between two yields to the scheduler.
 
 
 class Results:
@@ -22,7 +28,7 @@ class Results:
     If the input raises, the jobs already started are delivered first, and then that error is raised.
     """
 
-    def __init__(self, run: Callable[[Job, int], Awaitable[Result]], window: int) -> None:
+    def __init__(self, run: RunJob, window: int) -> None:
         self._run, self._window = run, window
         self._ready = collections.deque[Result]()
         self._started = self._delivered = 0
@@ -59,7 +65,7 @@ class Results:
                 job = await anext(source, _END) if isinstance(source, AsyncIterator) else next(source, _END)
                 if job is _END:
                     return
-                nursery.start_soon(self._do, job, self._started)
+                nursery.start_soon(self._do, job, self._started, next(ages))
                 self._started += 1
                 if not self._started % _BURST:
                     await trio.lowlevel.checkpoint()
@@ -69,16 +75,28 @@ class Results:
             self._feeding = False
             self._readers.unpark_all()
 
-    async def _do(self, given: Job | Input, index: int) -> None:
+    async def _do(self, given: Job | Input, index: int, age: int) -> None:
         job = None
         try:
             job = given if isinstance(given, Job) else Job(given)
-            result = await self._run(job, index)
+            result = await self._run(job, index, age)
         except CrecheError as error:
-            result = refusal(job, index, error)
+            result = _refusal(job, index, error)
         self._ready.append(result)
         if self._readers:
             self._readers.unpark()
+
+
+@contextlib.asynccontextmanager
+async def open_results(
+    jobs: Jobs, run: RunJob, window: int, is_closed: Callable[[], bool]
+) -> AsyncGenerator[AsyncIterator[Result]]:
+    check_jobs(jobs)
+    results = Results(run, window)
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(results.feed, jobs, nursery, is_closed)
+        yield results
+        nursery.cancel_scope.cancel()
 
 
 def check_jobs(jobs: object) -> None:
@@ -86,7 +104,7 @@ def check_jobs(jobs: object) -> None:
         raise ConfigError(f"map takes a list or an iterator of jobs, not one {type(jobs).__name__}")
 
 
-def refusal(job: Job | None, index: int, error: CrecheError) -> Result:
+def _refusal(job: Job | None, index: int, error: CrecheError) -> Result:
     """The result of a job that could not start, which must not end the others."""
     id = "" if job is None or job.id is None else str(job.id)
     if isinstance(error, Closed):

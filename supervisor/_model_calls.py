@@ -4,28 +4,41 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 import trio
 
-from ..agents import Chunk, Message, ModelInfo, Provider, ProviderError, Reply, Request
+from ..agents import (
+    Agent,
+    Chunk,
+    ConfigError,
+    Message,
+    ModelInfo,
+    Provider,
+    ProviderError,
+    Reply,
+    Request,
+    Usage,
+)
+from ..agents._agent import providers_of
 from ..agents._hooks import call_hook
 from ..agents._messages import as_messages
+from ..agents._model import info_of
 from ..agents._replies import request_for, settle
 from . import _entries as e
 from ._gate import Caller, Gate, Ticket
 from ._options import Outgoing
+from ._patience import NEVER_REACHED, Patience
 from ._retry import Failure, delay_after
 from ._trim import size, trim
-from .events import ModelCallEnded, ModelCallStarted
+from ._verdict import before_model_call, is_out_of_tokens
 
 if TYPE_CHECKING:
-    from ._run import Run
+    from ._fleet import Fleet
+    from ._runner import Runner
 
-NEVER_REACHED = 3
-"""Seconds of patience with an endpoint that has never accepted a connection."""
-_RECONSIDER = 2  # How often a call that waits at one gate looks at its other models.
+_RECONSIDER = 2  # How often a call whose models are all down looks at them again.
 _SHUN = 60  # How long a run prefers its other models, after giving up on one.
 
 
@@ -37,45 +50,74 @@ class Choice:
     info: ModelInfo
     gate: Gate
     shunned_until: float = -math.inf
-    room: int | None = None
+    max_size: int | None = None
     """The characters that a request is trimmed to, once one has overflowed."""
     stateless: bool = False
     """Whether the vendor has refused the conversation's reasoning state."""
 
 
-@attrs.define(eq=False)
-class _Try:
+class _Try(NamedTuple):
     """One call's dealings with one model."""
 
     choice: Choice
     caller: Caller
-    attempt: int = 1
-    since: float | None = None
-    """When it first failed or had to wait."""
-    refusals: int = 0
-    refused_since: float = math.inf
+    patience: Patience
 
 
-async def call_model(run: Run) -> Reply | e.Ended:
-    """The next reply, or how the run ends for the want of one."""
-    messages = await _outgoing(run)
-    tries = [_Try(choice, Caller(run.id, run.session.rank)) for choice in run.choices]
-    while not run.fleet.ledger.is_spent:
+def choices_for(agent: Agent, fleet: Fleet) -> list[Choice]:
+    """Raises `ConfigError` if a model has no key, or no price in the budget."""
+    choices: list[Choice] = []
+    for provider in providers_of(agent):
+        info = info_of(provider)
+        fleet.ledger.check_priced(info.name)
+        choices.append(Choice(provider, info, fleet.gates.gate_for(provider, info)))
+    return choices
+
+
+async def call_model(runner: Runner) -> e.Ended | None:
+    """Record the next reply, or return how the run ends for the want of one."""
+    if any(is_out_of_tokens(each.record, each.plan.limits) for each in runner.lineage):
+        return e.Ended("limited", "max_total_tokens")
+    messages, policy = await _outgoing(runner), runner.plan.policy
+    tries = [
+        _Try(choice, Caller(runner.id, runner.session.rank), Patience(policy)) for choice in runner.choices
+    ]
+    while not runner.fleet.ledger.is_spent:
         this = _pick(tries)
-        request = _request(run, this.choice, messages)
-        if this.choice.gate.counts_tokens:
-            this.caller.tokens = size(request.messages) // 4
         try:
-            ticket = this.choice.gate.enter_nowait(this.caller) or await _wait(run, this, len(tries) > 1)
-            if ticket and (reply := await _attempt(run, this, ticket, request)):
-                return reply
+            ticket = await _enter(runner, this, messages, has_others=len(tries) > 1)
+            if ticket and await _attempt(runner, this, ticket, messages):
+                return None
         except ProviderError as error:
             tries.remove(this)
             this.choice.shunned_until = trio.current_time() + _SHUN
             if not tries:
-                run.error = error
+                runner.error = error
                 return e.Ended("failed", error.kind, str(error), error.status)
     return e.OVER_BUDGET
+
+
+async def _outgoing(runner: Runner) -> Sequence[Message]:
+    record, plan = runner.record, runner.plan
+    if record.run.iterations % 16 == 15:  # A provider that never waits must not hog the loop.
+        await trio.lowlevel.checkpoint()
+    await runner.claim.flush()
+    for entry in before_model_call(record, plan.limits):
+        runner.claim.add(entry)
+    messages = record.conversation
+    if plan.replaces_system:
+        messages = messages[next((n for n, message in enumerate(messages) if message.role != "system"), 0) :]
+    if plan.shape is None:
+        return messages
+    about = Outgoing(
+        messages=[*messages], session_id=record.id, metadata=record.metadata, deps=runner.session.deps
+    )
+    try:
+        if shaped := as_messages(await call_hook(plan.shape, about), finished=True):
+            return shaped
+        raise ConfigError("it returned no messages")
+    except ConfigError as error:
+        raise ConfigError(f"the shape hook: {error}") from error
 
 
 def _pick(tries: list[_Try]) -> _Try:
@@ -87,160 +129,133 @@ def _pick(tries: list[_Try]) -> _Try:
     return next((each for each in usable if each.choice.gate.is_worth_trying(now)), usable[-1])
 
 
-async def _outgoing(run: Run) -> Sequence[Message]:
-    messages, plan = run.record.conversation, run.plan
-    if plan.replaces_system:
-        start = next((index for index, message in enumerate(messages) if message.role != "system"), 0)
-        messages = messages[start:]
-    if plan.shape is None:
-        return messages
-    about = Outgoing(
-        messages=[*messages], session_id=run.id, metadata=run.record.metadata, deps=run.session.deps
-    )
-    return as_messages(await call_hook(plan.shape, about), finished=True)
-
-
-def _request(run: Run, choice: Choice, messages: Sequence[Message]) -> Request:
-    if choice.stateless:
-        messages = [attrs.evolve(message, state=None) if message.state else message for message in messages]
-    request = request_for(run.plan.agent, choice.info, messages, first=not run.record.run.iterations)
-    return attrs.evolve(request, messages=trim(request.messages, choice.room)) if choice.room else request
-
-
-async def _wait(run: Run, this: _Try, has_others: bool) -> Ticket | None:
+async def _enter(
+    runner: Runner, this: _Try, messages: Sequence[Message], *, has_others: bool
+) -> Ticket | None:
     """A ticket, or `None` when it is time to look again. Raises `ProviderError` after too long an outage."""
-    gate, now = this.choice.gate, trio.current_time()
-    deadline = _deadline(run, this, now)
-    if now >= deadline:
-        raise _give_up(this, now)
-    if has_others or not gate.ever_reached:
-        deadline = min(deadline, now + _RECONSIDER)
-    with run.stalled(), trio.move_on_at(deadline):
-        return await gate.enter(this.caller)
+    choice, caller, patience = this
+    gate = choice.gate
+    if prepare := getattr(choice.provider, "prepare", None):  # A model that must load does so off the clock.
+        with runner.clock:
+            await prepare()
+    if gate.counts_tokens:
+        caller.tokens = size(_request(runner, choice, messages).messages) // 4
+    if ticket := gate.enter_nowait(caller):
+        return ticket
+    now, caller.has_others = trio.current_time(), has_others
+    if (deadline := patience.runs_out(now, gate.health)) <= now:
+        raise gate.give_up(now - patience.since)
+    # An outage may begin during the wait, and the deadline with it.
+    look_again = max(patience.policy.max_outage, 1) if gate.ever_reached else NEVER_REACHED
+    look_again = _RECONSIDER if has_others and gate.is_open else look_again
+    with runner.held_up(), trio.move_on_at(min(deadline, now + look_again)):
+        return await gate.enter(caller)
     return None
 
 
-def _deadline(run: Run, this: _Try, now: float) -> float:
-    """When the call gives up on its endpoint, unless someone has a success there first."""
-    gate, patience = this.choice.gate, run.plan.policy.max_outage
-    if this.since is None:
-        this.since = now
-    if gate.last_error and not gate.ever_reached:
-        return this.since + min(patience, NEVER_REACHED)
-    if gate.down_since is None:
-        return now + max(patience, 1)
-    return max(this.since, gate.down_since) + patience
+def _request(runner: Runner, choice: Choice, messages: Sequence[Message]) -> Request:
+    if choice.stateless:
+        messages = [attrs.evolve(message, state=None) if message.state else message for message in messages]
+    request = request_for(runner.plan.agent, choice.info, messages, first=not runner.record.run.iterations)
+    if choice.max_size:
+        return attrs.evolve(request, messages=trim(request.messages, choice.max_size))
+    return request
 
 
-def _give_up(this: _Try, now: float) -> ProviderError:
-    gate = this.choice.gate
-    last = gate.last_error or ProviderError("no reply")
-    gate.give_up()
-    if not gate.ever_reached:
-        return ProviderError(str(last), kind=last.kind)
-    why = f"gave up after {now - (this.since or 0):.0f} s without a success (max_outage). Last error: {last}"
-    return ProviderError(why, kind="outage", retryable=True, status=last.status)
+async def _attempt(runner: Runner, this: _Try, ticket: Ticket, messages: Sequence[Message]) -> bool:
+    """Whether it got its reply. Raises `ProviderError` if it did not, and is not to be made again."""
+    choice, listeners, ledger = this.choice, runner.listeners, runner.fleet.ledger
+    if ledger.is_spent:
+        choice.gate.withdraw(ticket, sent=False)
+        return False
+    request, model = _request(runner, choice, messages), choice.info.name
+    async with listeners.delivering():  # Slow listeners catch up at its end, once the gate is free again.
+        try:
+            await listeners.model_call_started(model, request)
+            outcome = settle(runner.plan.agent, await _complete(runner, choice, request))
+        except ProviderError as error:
+            choice.gate.fail(ticket, outcome := error)
+        except BaseException:
+            choice.gate.withdraw(ticket, sent=True)
+            raise
+        else:
+            choice.gate.succeed(ticket, outcome)
+            _record(runner, model, request, outcome)
+    await listeners.model_call_ended(model, ticket.at, outcome)
+    if isinstance(outcome, Reply):
+        return True
+    if _send_less(choice, request, outcome) or await _wait_to_retry(runner, this, outcome):
+        return False
+    raise outcome
 
 
-async def _attempt(run: Run, this: _Try, ticket: Ticket, request: Request) -> Reply | None:
-    """The reply, or `None` if the call is to be made again. Raises `ProviderError` if it is not."""
-    choice, listeners, began = this.choice, run.listeners, trio.current_time()
-    if run.fleet.ledger.is_spent:
-        return choice.gate.withdraw(ticket, sent=False)
-    try:
-        if listeners:
-            await listeners.event(ModelCallStarted(run.id, choice.info.name, request))
-        reply = settle(run.plan.agent, await _complete(run, choice, request))
-    except ProviderError as error:
-        choice.gate.fail(ticket, error)
-        await listeners.reset()
-        if listeners:
-            await listeners.event(
-                ModelCallEnded(run.id, choice.info.name, trio.current_time() - began, None, error)
-            )
-        if _make_smaller(choice, request, error) or await _wait_to_retry(run, this, error):
-            return None
-        raise
-    except BaseException:
-        choice.gate.withdraw(ticket, sent=True)
-        raise
-    choice.gate.succeed(ticket, reply)
-    run.claim.add(e.Replied(reply.message, reply.stop_reason, choice.info.name, reply.usage))
-    if reply.correction:
-        run.claim.add(e.Said(Message("user", reply.correction)))
-    run.fleet.ledger.count_step(now := trio.current_time(), choice.info.name, reply.usage)
-    if reply.stop_reason == "malformed":
-        await listeners.reset()
-    if listeners:
-        await listeners.event(ModelCallEnded(run.id, choice.info.name, now - began, reply))
-    return reply
-
-
-async def _complete(run: Run, choice: Choice, request: Request) -> Reply:
+async def _complete(runner: Runner, choice: Choice, request: Request) -> Reply:
     """One attempt, under `model_timeout` and, if it is streamed, `stall_timeout`."""
-    limits, listeners = run.plan.limits, run.listeners
-    timeout, stall = limits.model_timeout or math.inf, limits.stall_timeout or math.inf
-    deadline = trio.current_time() + timeout
-    if not listeners.want_chunks:
-        with trio.CancelScope(deadline=deadline):
-            return await choice.provider.complete(request, None)
-    else:
+    limits, listeners, heard = runner.plan.limits, runner.listeners, trio.current_time()
+    streamed, timeout = listeners.is_delivering, limits.model_timeout or math.inf
+    stall, deadline = (streamed and limits.stall_timeout) or math.inf, heard + timeout
 
-        async def on_chunk(chunk: Chunk) -> None:
-            scope.deadline = deadline  # A slow listener is not the model's silence.
-            if chunk.text or chunk.kind == "reset":
-                await listeners.chunk(chunk)
-            scope.deadline = min(deadline, trio.current_time() + stall)
+    async def on_chunk(chunk: Chunk) -> None:
+        nonlocal heard
+        if chunk.text or chunk.kind == "reset":
+            listeners.chunk(chunk)
+        if (now := trio.current_time()) - heard > stall / 1000:  # Moving a deadline is too dear to do always.
+            heard, scope.deadline = now, min(deadline, now + stall)
 
-        await listeners.begin_reply()
-        with trio.CancelScope(deadline=min(deadline, trio.current_time() + stall)) as scope:
-            return await choice.provider.complete(request, on_chunk)
-        if trio.current_time() < deadline:
-            raise ProviderError(
-                f"{choice.info.name} was silent for {stall:g} s (stall_timeout)", retryable=True
-            )
+    with trio.CancelScope(deadline=min(deadline, heard + stall)) as scope:
+        return await choice.provider.complete(request, on_chunk if streamed else None)
+    if scope.deadline < deadline:
+        raise ProviderError(f"{choice.info.name} was silent for {stall:g} s (stall_timeout)", retryable=True)
     raise ProviderError(f"{choice.info.name} timed out after {timeout:g} s (model_timeout)", retryable=True)
 
 
-def _make_smaller(choice: Choice, request: Request, error: ProviderError) -> bool:
-    """Arrange to send less, where that is the cure and there is less to send."""
+def _record(runner: Runner, model: str, request: Request, reply: Reply) -> None:
+    runner.claim.add(e.Replied(reply.message, reply.stop_reason, model, reply.usage))
+    if reply.correction:
+        runner.claim.add(e.Said(Message("user", reply.correction)))
+    ledger, usage = runner.fleet.ledger, reply.usage
+    if not usage.total_tokens and ledger.has_cap:  # A budget must hold for a server that reports no usage.
+        usage = Usage(size(request.messages) // 4, size([reply.message]) // 4)
+    ledger.count_step(trio.current_time(), model, usage)
+
+
+def _send_less(choice: Choice, request: Request, error: ProviderError) -> bool:
+    """Arrange to, where that is the cure and there is less to send."""
     if error.kind == "stale_state" and not choice.stateless:
         choice.stateless = True
         return True
     if error.kind == "overflow":
         sent = size(request.messages)
-        choice.room = min(sent, choice.room or sent) * 2 // 3
-        return size(trim(request.messages, choice.room)) < sent * 0.97
+        choice.max_size = min(sent, choice.max_size or sent) * 2 // 3
+        return size(trim(request.messages, choice.max_size)) < sent * 0.97
     return False
 
 
-async def _wait_to_retry(run: Run, this: _Try, error: ProviderError) -> bool:
-    gate, now, throttled = this.choice.gate, trio.current_time(), error.kind == "throttled"
-    policy, in_outage = run.plan.policy, error.retryable and gate.is_open
-    if in_outage and run.plan.retry is policy:  # The gate decides when, and no attempt is spent.
-        delay = error.retry_after or 0 if (error.retry_after or 0) <= policy.max_outage else None
-    else:
-        delay = await delay_after(
-            run.plan.retry, Failure(error=error, attempt=this.attempt, session_id=run.id)
-        )
-    if delay is None:
-        if (error.retry_after or 0) > policy.max_outage:
-            error.args = (f"{error} (it asks for a wait of {error.retry_after:g} s, beyond max_outage)",)
-        return False
+async def _wait_to_retry(runner: Runner, this: _Try, error: ProviderError) -> bool:
+    """A 429 or an outage is the gate's affair: it spends no attempt, and its wait is off the clock."""
+    gate, patience, asked = this.choice.gate, this.patience, error.retry_after or 0
+    throttled, in_outage = error.kind == "throttled", error.retryable and gate.is_open
+    if asked > patience.policy.max_outage and runner.plan.retry is patience.policy:
+        why = f"{error} (it asks for a wait of {asked:g} s, beyond max_outage)"
+        raise ProviderError(why, kind=error.kind, status=error.status, retry_after=asked) from error
+    delay = asked
     if throttled:
-        this.refusals, this.refused_since = this.refusals + 1, min(this.refused_since, now)
-    deadline = _deadline(run, this, now)
-    if this.refusals > policy.max_attempts:  # Refused again and again, though others get through.
-        deadline = min(deadline, this.refused_since + policy.max_outage)
-    if (throttled or in_outage or not gate.ever_reached) and now + (
-        error.retry_after or 0
-    ) >= deadline + 1e-9:
-        raise _give_up(this, now) from error
-    await run.announce_retry(error, this.attempt, delay)
+        patience.refused(trio.current_time())
+    if not (in_outage and runner.plan.retry is patience.policy):
+        failure = Failure(
+            error=error, attempt=patience.attempt, refusals=patience.refusals, session_id=runner.id
+        )
+        if (delay := await delay_after(runner.plan.retry, failure)) is None:
+            return False
+    now, health = trio.current_time(), gate.health
+    if now + asked > patience.runs_out(now, health) and (throttled or in_outage or health.unreachable):
+        raise gate.give_up(now - patience.since) from error
+    runner.fleet.ledger.retries += 1
+    await runner.listeners.retrying(error, patience.attempt, delay)
     if throttled or in_outage:
-        with run.stalled():
+        with runner.held_up():
             await trio.sleep(delay)
     else:
-        this.attempt += 1
+        patience.attempt += 1
         await trio.sleep(delay)
     return True

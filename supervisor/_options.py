@@ -7,9 +7,10 @@ import attrs
 
 from ..agents import Agent, Chunk, ConfigError, Message
 from ..agents._agent import Model, ToolLike, providers_of
-from ..agents._checks import suggest
+from ..agents._checks import check_type, suggest
 from ..agents._hooks import Hook
-from ..agents._messages import as_messages
+from ..agents._messages import Role, as_messages
+from ._entries import Mailed
 from ._limits import Limits, merged
 from ._retry import RetryHook, RetryPolicy
 from .events import ToolCallEnded, ToolCallStarted
@@ -65,6 +66,7 @@ class JobOptions(RunOptions, total=False):
 
 RUN_OPTIONS, JOB_OPTIONS = RunOptions.__optional_keys__, JobOptions.__optional_keys__
 _AGENT_OPTIONS = ("model", "tools", "instructions", "temperature", "max_tokens", "tool_choice")
+_DEFAULT_POLICY = RetryPolicy()
 _HOOKS = ("retry", "shape", "on_chunk", "on_phase", "on_tool_progress")
 
 
@@ -88,6 +90,12 @@ def messages_of(input: Input | None) -> tuple[Message, ...]:
     return () if input is None else as_messages(input)
 
 
+def mail_of(text: str, role: Role) -> Mailed:
+    if role == "tool":
+        raise ConfigError("mail is from the user, the system or the assistant; a tool's result is not mail")
+    return Mailed(Message(role, text))
+
+
 def given(options: Mapping[str, Any], known: frozenset[str]) -> dict[str, Any]:
     """The options that are set. Raises `ConfigError` for a name that is not `known`."""
     for name in options:
@@ -105,6 +113,8 @@ def hooks_of(name: str, hooks: Any) -> Sequence[Any]:
 
 
 def check_hook(name: str, hook: object) -> None:
+    if isinstance(hook, type) and name in ("retry", "permission"):
+        raise ConfigError(f"{name} takes an instance: write {hook.__name__}(...)")
     if not callable(hook):
         raise ConfigError(f"{name} must be a function of one argument, not {hook!r}")
 
@@ -123,18 +133,15 @@ class Plan:
     replaces_system: bool = False
     """Whether the agent's instructions stand in for the conversation's own system prompt."""
 
-    def __attrs_post_init__(self) -> None:
-        if not isinstance(self.agent, Agent):  # pyright: ignore[reportUnnecessaryIsInstance]
-            raise ConfigError(f"the first argument must be an Agent, not {self.agent!r}")
-
     @property
     def policy(self) -> RetryPolicy:
         """What bounds an outage: the run's policy, or under a retry hook the default one."""
-        return self.retry if isinstance(self.retry, RetryPolicy) else RetryPolicy()
+        return self.retry if isinstance(self.retry, RetryPolicy) else _DEFAULT_POLICY
 
     def with_options(self, options: Mapping[str, Any]) -> "Plan":
         """This plan under the run options among `options`. Raises `ConfigError`, for a missing key too."""
         plan = self
+        check_type("the first argument", self.agent, Agent)
         if not RUN_OPTIONS.isdisjoint(options):
             changes: dict[str, Any] = {name: options[name] for name in _HOOKS if name in options}
             for name, hook in changes.items():

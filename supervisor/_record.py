@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, assert_never
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, assert_never
 
 import attrs
 
@@ -12,9 +12,12 @@ from ..agents._messages import NO_USAGE, unanswered
 from ..agents._replies import call_key
 from . import _entries as e
 
+if TYPE_CHECKING:
+    from ._state import SessionState
+
 
 @attrs.define(eq=False)
-class OpenCall:
+class PendingCall:
     """A call of the last reply, while that reply still lacks a result."""
 
     position: int
@@ -23,7 +26,7 @@ class OpenCall:
     decided: e.Decided | None = None
     started: e.Started | None = None
     result: Message | None = None
-    child: Record | None = None
+    child: SessionState | None = None
     """Not recorded: the child session that it runs, once this process has seen it."""
 
     @property
@@ -46,7 +49,7 @@ class OpenCall:
 
 
 @attrs.define(eq=False)
-class Tally:
+class Run:
     """The latest run. Run 0 is the time before the first."""
 
     number: int = 0
@@ -72,7 +75,10 @@ class Tally:
 
 
 def is_pause(ended: e.Ended) -> bool:
-    return ended.reason in (e.WAITING.reason, e.SUSPENDED.reason, e.OVER_BUDGET.reason)
+    pauses = e.WAITING, e.SUSPENDED, e.OVER_BUDGET
+    return ended.paused or any(
+        (ended.status, ended.reason) == (pause.status, pause.reason) for pause in pauses
+    )
 
 
 @attrs.define(eq=False)
@@ -81,13 +87,13 @@ class Record:
     opened: e.Opened | None = None
     placed: e.Placed | None = None
     conversation: list[Message] = attrs.Factory(list[Message])
-    mail: Sequence[Message] = ()
-    calls: dict[int, OpenCall] = attrs.Factory(dict[int, OpenCall])
+    mail: list[Message] = attrs.Factory(list[Message])
+    calls: dict[int, PendingCall] = attrs.Factory(dict[int, PendingCall])
     """By position. Their results join the conversation together, in call order."""
-    run: Tally = attrs.Factory(Tally)
+    run: Run = attrs.Factory(Run)
     inputs: tuple[tuple[Message, ...], ...] = ()
     """The first and the latest."""
-    answers: dict[int, e.Decided] = attrs.Factory(dict[int, e.Decided])
+    decisions: dict[int, e.Decided] = attrs.Factory(dict[int, e.Decided])
     """What people decided, by position."""
     spent: dict[str, Usage] = attrs.Factory(dict[str, Usage])
     """By model, in all its runs. What its children spent is in their own records."""
@@ -129,10 +135,10 @@ class Record:
             case e.Placed():
                 self.placed = entry
             case e.Mailed():
-                self.mail = [*self.mail, entry.message]
+                self.mail.append(entry.message)
             case e.Read():
                 self.conversation += self.mail
-                self.mail, run.stop_reason = (), None
+                self.mail, run.stop_reason = [], None
             case e.Said():
                 self.conversation.append(entry.message)
                 run.stop_reason = None
@@ -140,7 +146,7 @@ class Record:
                 self.calls[entry.position].asked = entry
             case e.Decided():
                 if entry.by_person:
-                    self.answers[entry.position] = entry
+                    self.decisions[entry.position] = entry
                 if call := self.calls.get(entry.position):  # A person may answer after a cancel.
                     call.decided = entry
             case e.Unstarted():
@@ -154,24 +160,24 @@ class Record:
     def metadata(self) -> dict[str, Any]:
         return self.opened.metadata if self.opened else {}
 
-    def unanswered(self) -> list[OpenCall]:
+    def unanswered(self) -> list[PendingCall]:
         return [call for call in self.calls.values() if call.result is None]
 
-    def key_of(self, call: OpenCall) -> str:
+    def key_of(self, call: PendingCall) -> str:
         """The call's idempotency key, which is also the id of any child session that it runs."""
         return call_key(self.opened.token if self.opened else self.id, call.position)
 
     def _begin(self, messages: tuple[Message, ...]) -> None:
-        self.run = Tally(self.run.number + 1, len(self.conversation))
+        self.run = Run(self.run.number + 1, len(self.conversation))
         if messages:
             self.inputs = (*self.inputs[:1], messages)
             self.conversation += [*self.mail, *messages]  # Mail that came first is read first.
-            self.mail = ()
+            self.mail = []
             self._open(unanswered(messages))
 
     def _open(self, calls: Iterable[ToolCall]) -> None:
         for call in calls:
-            self.calls[self._positions] = OpenCall(self._positions, call)
+            self.calls[self._positions] = PendingCall(self._positions, call)
             self._positions += 1
             self.run.tool_calls += 1
             self.run.stop_reason = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any, Self
 import attrs
 
 from ..agents import CrecheError, InvalidValue, Message, ProviderError, ToolCall, Usage
-from ..agents._json import dumps
+from ..agents._json import dumps, plain
 from ..agents._messages import NO_USAGE
 from ..agents._output import Output, find_json
 from . import _entries as e
@@ -121,18 +122,30 @@ def _awaited(record: Record, ended: e.Ended) -> list[Approval]:
 
 def _approval(session_id: str, asked: e.Asked | e.Delegated, record: Record) -> Approval:
     return Approval(
-        id=f"{session_id}:{asked.position}",
+        id=approval_id(record, asked.position)
+        if session_id == record.id
+        else f"{session_id}:{asked.position}",
         session_id=session_id,
-        call=asked.call,
+        call=attrs.evolve(asked.call, arguments=plain(asked.call.arguments)),
         reason=asked.reason,
         metadata=record.metadata,
     )
 
 
+def approval_id(record: Record, position: int) -> str:
+    """It ends with some of the session's token, so that it fits no later session that reuses the id.
+
+    A subagent's id holds its parent's token already.
+    """
+    token = f"-{record.opened.token[:6]}" if record.opened and not record.opened.parent else ""
+    return f"{record.id}:{position}{token}"
+
+
 def split_approval_id(id: str) -> tuple[str, int]:
     """The session and the position that an approval's id names. The position is -1 if it names none."""
-    session_id, _, position = id.rpartition(":")
-    return session_id, int(position) if position.isdecimal() and len(position) < 16 else -1
+    session_id, _, rest = id.rpartition(":")
+    found = re.fullmatch(r"([0-9]{1,15})(-\w+)?", rest)
+    return session_id, int(found[1]) if found else -1
 
 
 def _error(ended: e.Ended) -> Exception | None:

@@ -20,6 +20,8 @@ class Failure:
     error: BaseException
     attempt: int
     """From 1. A 429, or a failure during an outage, leaves the count where it was."""
+    refusals: int = 0
+    """The 429s that this call has had, this one included."""
     call: ToolCall | None = None
     """The tool call that failed, or `None` for a model call."""
     session_id: str = ""
@@ -60,7 +62,7 @@ class RetryPolicy:
 
 
 def backoff(attempt: int, initial: float, most: float) -> float:
-    return min(most, initial * 2.0 ** min(attempt - 1, 64)) * random.uniform(0.75, 1)
+    return min(max(most, initial), initial * 2.0 ** min(attempt - 1, 64)) * random.uniform(0.75, 1)
 
 
 async def delay_after(hook: RetryHook, failure: Failure) -> float | None:

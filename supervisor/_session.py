@@ -1,8 +1,7 @@
 """A handle on one session."""
 
 import contextlib
-import functools
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any, Unpack
 
 import attrs
@@ -12,17 +11,17 @@ from ..agents import ConfigError, Message, Step, Usage
 from ..agents._agent import output_of
 from ..agents._messages import Role
 from . import _entries as e
-from ._errors import RunError, SessionBusy
+from ._errors import JournalError, RunError, SessionBusy
 from ._fleet import Fleet
-from ._listeners import EventStream
-from ._options import RUN_OPTIONS, Input, Plan, RunOptions, given, messages_of
+from ._opening import Opening
+from ._options import RUN_OPTIONS, Input, Plan, RunOptions, given, mail_of, messages_of
 from ._record import Record
 from ._result import Result, result_of
-from ._run import Run
 from ._state import SessionState
-from ._verdict import open_step, open_turn
-from .events import RunEnded
+from ._stream import EventStream
+from .events import Event, RunEnded
 
+MAX_MAIL = 10_000
 _POLL = 0.5
 
 
@@ -42,17 +41,20 @@ class Session:
     @property
     def conversation(self) -> list[Message]:
         """A copy, as this process last saw it. Mail joins it when it is read."""
-        run = self._fleet.live.get(self.id)
-        record = (run and run.session.record) or self._state.record
-        return list(record.conversation) if record else []
+        return list(record.conversation) if (record := self._record) else []
+
+    @property
+    def _record(self) -> Record | None:
+        runner = self._fleet.live.get(self.id)
+        return (runner and runner.session.record) or self._state.record
 
     async def send(self, text: str, role: Role = "user") -> None:
         """Record mail, which is read before the next model call. It never starts an idle session."""
-        if role == "tool":
+        mail, record = mail_of(text, role), self._record
+        if record and len(record.mail) >= MAX_MAIL:
             raise ConfigError(
-                "mail is from the user, the system or the assistant; a tool's result is not mail"
+                f"session {self.id!r} has {MAX_MAIL:,} unread messages; run it before sending more"
             )
-        mail = e.Mailed(Message(role, text))
         await trio.lowlevel.checkpoint_if_cancelled()
         await self._fleet.journal.post(self.id, mail)
         await trio.lowlevel.cancel_shielded_checkpoint()
@@ -65,27 +67,25 @@ class Session:
         With no text it reads its mail or goes on where it stopped; a cancelled run does so only with
         `rerun`. If the caller is cancelled, the session is suspended.
         """
-        started = await self._start(text, rerun, options)
-        if started is None:
-            return await self.result()
-        return await started.execute() if isinstance(started, Run) else started
+        plan, opening = self._plan_for(options), Opening("say", messages_of(text), rerun)
+        await trio.lowlevel.checkpoint()
+        return await self._fleet.run(self._state, plan, opening)
 
     @contextlib.asynccontextmanager
     async def stream(
         self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
-    ) -> AsyncGenerator[EventStream]:
+    ) -> AsyncGenerator[AsyncIterator[Event]]:
         """Start a run as `run` does, or join the one under way, and give its events up to `RunEnded`.
 
         Leaving the block stops the listening, not the run.
         """
+        plan, opening = self._plan_for(options), Opening("say", messages_of(text), rerun)
+        await trio.lowlevel.checkpoint()
         stream, streams = EventStream(self.id), self._fleet.streams
         streams.setdefault(self.id, []).append(stream)
         try:
-            started = await self._start(text, rerun, options)
-            if isinstance(started, Run):
-                self._fleet.nursery.start_soon(started.execute)
-            elif started:
-                stream.put(RunEnded(self.id, started))
+            if standing := await self._fleet.spawn(self._state, plan, opening):
+                stream.end(RunEnded(session_id=self.id, result=standing))
             yield stream
         finally:
             streams[self.id].remove(stream)
@@ -94,24 +94,25 @@ class Session:
 
     async def step(self, **options: Unpack[RunOptions]) -> Step:
         """One supervised step. `error` is a `RunError` if the run has stopped short of an answer."""
-        plan = self._plan.with_options(given(options, RUN_OPTIONS))
-        started = await self._fleet.start(self._state, plan, open_step)
-        if isinstance(started, Result):
-            return _step(started, len(started.conversation), started.usage)
-        started.steps_left, started.resumes_itself = 1, False
-        length, usage = len(started.record.conversation), started.record.run.usage
-        return _step(await started.execute(), length, usage)
+        plan = self._plan_for(options)
+        await trio.lowlevel.checkpoint()
+        self._fleet.check_open()
+        record = await self._read()
+        length, number, usage = len(record.conversation), record.run.number, record.run.usage
+        result = await self._fleet.run(self._state, plan, Opening("step"))
+        is_same_run = self._state.record and self._state.record.run.number == number
+        return _step(result, length, usage if is_same_run else Usage())
 
     async def result(self) -> Result:
         """Wait for the run under way, here or in another process, or else return the last result."""
         fleet, state = self._fleet, self._state
         await trio.lowlevel.checkpoint()
         while True:
-            if run := fleet.live.get(self.id):
-                await run.done.wait()
-                if run.result:
-                    state.record = run.record
-                    return run.result
+            if runner := fleet.live.get(self.id):
+                await runner.done.wait()
+                if runner.result:
+                    state.record = runner.record
+                    return runner.result
                 continue
             if state.result and (fleet.is_over or state.result.reason == "journal"):
                 return state.result
@@ -128,9 +129,9 @@ class Session:
         """End the unfinished run for good, and wait until it has ended. If there is none, do nothing."""
         fleet = self._fleet
         while True:
-            if run := fleet.live.get(self.id):
-                run.stop(e.CANCELLED)
-                await run.done.wait()
+            if runner := fleet.live.get(self.id):
+                runner.end_now(e.CANCELLED)
+                await runner.done.wait()
                 continue
             record = await self._read()
             if not record.run.is_unfinished:
@@ -138,25 +139,17 @@ class Session:
             if not record.run.cancelling:
                 await fleet.journal.post(self.id, e.Cancel(record.run.number))
             try:
-                await fleet.settle_cancel(self._state, self._plan)
+                result = await fleet.run(self._state, self._plan, Opening("resume"))
+                if result.reason == "journal" and result.error:
+                    raise JournalError(str(result.error))
             except SessionBusy:
                 await trio.sleep(0 if self.id in fleet.live else _POLL)
 
-    async def _start(
-        self, text: Input | None, rerun: bool, options: Mapping[str, Any]
-    ) -> Run | Result | None:
-        """`None` stands for a run that is already under way."""
-        plan, messages = self._plan.with_options(given(options, RUN_OPTIONS)), messages_of(text)
-        await trio.lowlevel.checkpoint()
-        if not messages and self.id in self._fleet.live:
-            return None
-        opening = functools.partial(open_turn, messages=messages, rerun=rerun)
-        try:
-            return await self._fleet.start(self._state, plan, opening)
-        except SessionBusy:
-            if messages or self.id not in self._fleet.live:
-                raise
-            return None
+    def _plan_for(self, options: Mapping[str, Any]) -> Plan:
+        """A run keeps its options until it is finished, through suspensions and approvals."""
+        record = self._state.record
+        plan = (record and record.run.is_unfinished and self._state.plan) or self._plan
+        return plan.with_options(given(options, RUN_OPTIONS))
 
     async def _read(self) -> Record:
         if (record := await self._fleet.journal.read(self.id)) is None:

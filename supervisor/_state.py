@@ -10,13 +10,14 @@ import attrs
 
 from ..agents import ConfigError
 from ..agents._json import Object, clean, dumps, is_object, loads, too_deep
+from ._options import Plan
 from ._queue import Rank
 from ._record import Record
 from ._result import Result
 
 MAX_ID = 500
 
-_ages = itertools.count()
+ages = itertools.count()
 
 
 @attrs.define(eq=False)
@@ -31,10 +32,13 @@ class SessionState:
     """As this process last saw it."""
     result: Result | None = None
     """That of its last run here, which alone holds the very exception that failed it."""
+    plan: Plan | None = None
+    """That of its last run here, which holds until the run is finished."""
     index: int | None = None
+    """Its place in the input, if it came from `map`."""
 
 
-def session_for(options: Mapping[str, Any]) -> SessionState:
+def session_for(options: Mapping[str, Any], age: int | None = None) -> SessionState:
     """From a job's options. Raises `ConfigError`."""
     priority, group = options.get("priority", 0), options.get("group")
     if not isinstance(priority, (int, float)) or math.isnan(priority):
@@ -46,7 +50,7 @@ def session_for(options: Mapping[str, Any]) -> SessionState:
         "id" not in options,
         _metadata(options["metadata"]) if "metadata" in options else {},
         options.get("deps"),
-        Rank(priority, group, next(_ages)),
+        Rank(priority, group, next(ages) if age is None else age),
     )
 
 

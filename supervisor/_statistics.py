@@ -9,6 +9,7 @@ from ..agents import ConfigError, Usage
 from ..agents._messages import NO_USAGE
 from ._gate import GateStatistics
 from ._limits import Budget, for_model
+from ._result import Result
 
 _WINDOW = 10
 
@@ -56,6 +57,10 @@ class Ledger:
     )
 
     @property
+    def has_cap(self) -> bool:
+        return self.budget.tokens is not None or self.budget.cost is not None
+
+    @property
     def is_spent(self) -> bool:
         tokens, cost = self.budget.tokens, self.budget.cost
         return (tokens is not None and self.usage.total_tokens >= tokens) or (
@@ -76,6 +81,9 @@ class Ledger:
         self.usage += usage
         if self.budget.prices and (price := for_model(self.budget.prices, model)):
             self.cost += price.cost(usage)
+
+    def count_end(self, result: Result) -> None:
+        self.ended["suspended" if result.reason == "suspended" else result.status] += 1
 
     def rates(self, now: float) -> tuple[float, float]:
         """Steps and tokens a second."""

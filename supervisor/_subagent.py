@@ -13,13 +13,15 @@ from ..agents._messages import NO_USAGE
 from ..agents._step import failure
 from . import _entries as e
 from ._errors import JournalError, RunError, SessionBusy
-from ._record import OpenCall
+from ._model_calls import choices_for
+from ._record import PendingCall
 from ._result import split_approval_id
 
 if TYPE_CHECKING:
-    from ._run import Run
+    from ._runner import Runner
 
 _TASK = {"type": "string", "description": "The whole task. The agent sees nothing else of this conversation."}
+_OF_THE_ENDPOINT = ("auth", "quota", "outage", "unreachable")
 
 
 @attrs.frozen
@@ -46,28 +48,40 @@ def subagent(agent: Agent, *, name: str | None = None, description: str | None =
     )
 
 
-async def delegate(run: Run, open: OpenCall, to: Delegate, arguments: Object) -> tuple[Message, Usage] | None:
+async def delegate(
+    runner: Runner, pending: PendingCall, to: Delegate, arguments: Object
+) -> tuple[Message, Usage] | None:
     """The child's answer and usage, or `None` if it has paused, which pauses its parent too."""
-    limits, root = run.plan.limits, run.lineage[-1]
+    limits, root = runner.plan.limits, runner.lineage[-1]
     try:
-        if limits.max_depth and len(run.lineage) > limits.max_depth:
+        if limits.max_depth and len(runner.lineage) > limits.max_depth:
             raise ToolError(f"subagents may be {limits.max_depth} deep (max_depth); do this task yourself")
         if limits.max_children and root.descendants >= limits.max_children:
             raise ToolError(f"at most {limits.max_children} subagents run at once (max_children); try later")
         root.descendants += 1
         try:
-            result = await run.run_child(open, to.agent, arguments["task"])
+            result = await runner.run_child(pending, to.agent, arguments["task"])
         finally:
             root.descendants -= 1
     except (ToolError, ConfigError) as error:
-        return failure(open.call, error), NO_USAGE
+        return failure(pending.call, error), NO_USAGE
     except (JournalError, SessionBusy) as error:
-        return run.halt(e.Ended("failed", "journal", str(error)))
+        return runner.end_after_step(e.Ended("failed", "journal", str(error)))
     if result.status == "completed":
-        return open.call.result(result.conversation[-1].content), result.usage
+        return pending.call.result(result.conversation[-1].content), result.usage
     if result.status == "waiting":
         asked = [e.Delegated(*split_approval_id(a.id), a.call, a.reason) for a in result.approvals]
-        return run.halt(e.Ended("waiting", "approval", delegated=tuple(asked)))
+        return runner.end_after_step(e.Ended("waiting", "approval", delegated=tuple(asked)))
     if result.reason in ("budget", "suspended", "journal"):
-        return run.halt(e.Ended(result.status, result.reason, result.error and str(result.error)))
-    return failure(open.call, RunError(result)), result.usage
+        return runner.end_after_step(
+            e.Ended(result.status, result.reason, result.error and str(result.error))
+        )
+    if result.reason in _OF_THE_ENDPOINT and _shares_its_only_model(runner, to.agent):
+        # The parent would fail too, and once resumed would hand the task to a new child, to be done again.
+        runner.error = result.error
+        return runner.end_after_step(e.Ended("failed", result.reason, str(result.error), paused=True))
+    return failure(pending.call, RunError(result)), result.usage
+
+
+def _shares_its_only_model(runner: Runner, child: Agent) -> bool:
+    return {each.gate for each in runner.choices} <= {each.gate for each in choices_for(child, runner.fleet)}

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import math
-import secrets
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import trio
@@ -19,11 +17,13 @@ from ..agents.providers._connections import Connections
 from . import _entries as e
 from ._approvals import pending_approvals, record_decision
 from ._chains import AgentChain, Chain
-from ._errors import SessionBusy
 from ._fleet import Fleet
+from ._gate import Gates
 from ._journal import Location, open_journal
 from ._limits import Budget, Limits, RateLimit
-from ._map import Jobs, Results, check_jobs
+from ._map import Jobs, open_results
+from ._model_calls import choices_for
+from ._opening import Opening, check_input
 from ._options import (
     JOB_OPTIONS,
     Input,
@@ -39,11 +39,10 @@ from ._options import (
 from ._permissions import Allow, Deny, PermissionHook
 from ._result import Approval, Result, result_of
 from ._retry import RetryHook, RetryPolicy
-from ._run import Run
+from ._runner import current_session
 from ._session import Session
-from ._state import SessionState, checked_id, session_for
+from ._state import checked_id, session_for
 from ._statistics import Ledger, Statistics
-from ._verdict import check_input, open_job
 from .events import Event
 
 
@@ -62,7 +61,7 @@ class Supervisor:
         job = Job(input, **options)
         plan = self._plan(agent=agent).with_options(job.options)
         await trio.lowlevel.checkpoint()
-        return await self._run(session_for(job.options), plan, job, job.options)
+        return await self._fleet.run(session_for(job.options), plan, _opening(job, job.options))
 
     async def spawn(self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]) -> Session:
         """Start a session as `run` does, and return once it is recorded, or raise `JournalError`.
@@ -72,11 +71,7 @@ class Supervisor:
         job, plan = Job(input, **options), self._plan(agent=agent)
         state = session_for(job.options)
         await trio.lowlevel.checkpoint()
-        started = await self._start(state, plan.with_options(job.options), job, job.options)
-        if isinstance(started, Run) and not started.is_resumption:
-            self._fleet.nursery.start_soon(started.execute)
-            with trio.CancelScope(shield=True):
-                await started.claim.flush()
+        await self._fleet.spawn(state, plan.with_options(job.options), _opening(job, job.options))
         return Session(self._fleet, state, plan)
 
     async def create(
@@ -88,9 +83,7 @@ class Supervisor:
         await trio.lowlevel.checkpoint()
         self._fleet.check_open()
         if state.is_new or (record := await journal.read(state.id)) is None:
-            await journal.post(
-                state.id, e.Opened(agent.name, secrets.token_hex(8), state.metadata, None, job.input)
-            )
+            await journal.post(state.id, e.opened(agent.name, state.metadata, messages=job.input))
             record = await journal.read(state.id)
         if record:
             check_input(record, job.input)
@@ -98,28 +91,27 @@ class Supervisor:
         return Session(self._fleet, state, plan)
 
     @contextlib.asynccontextmanager
-    async def map(self, agent: Agent, jobs: Jobs, **options: Unpack[JobOptions]) -> AsyncGenerator[Results]:
+    async def map(
+        self, agent: Agent, jobs: Jobs, **options: Unpack[JobOptions]
+    ) -> AsyncGenerator[AsyncIterator[Result]]:
         """Run many jobs, read lazily, and give their results as they finish.
 
         A job that cannot start gives a failed result. Leaving the block suspends those still running.
         """
         fleet, shared = self._fleet, given(options, JOB_OPTIONS - {"id"})
         plan = self._plan(agent=agent).with_options(shared)
-        check_jobs(jobs)
         fleet.check_open()
-        fleet.choices_for(plan.agent)
+        choices_for(plan.agent, fleet)
 
-        async def run(job: Job, index: int) -> Result:
+        async def run(job: Job, index: int, age: int) -> Result:
             options = {**shared, **job.options} if shared else job.options
-            state = session_for(options)
+            state = session_for(options, age)
             state.index = index
-            return await self._run(state, plan.with_options(job.options), job, options)
+            return await fleet.run(state, plan.with_options(job.options), _opening(job, options))
 
-        results = Results(run, fleet.max_sessions + min(fleet.max_queued, max(fleet.max_sessions, 16)))
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(results.feed, jobs, nursery, lambda: fleet.closed)
+        window = fleet.max_sessions + min(fleet.max_queued, max(fleet.max_sessions, 16))
+        async with open_results(jobs, run, window, lambda: fleet.closed) as results:
             yield results
-            nursery.cancel_scope.cancel()
 
     def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> Chain:
         """The agent as a `Chain`."""
@@ -151,31 +143,39 @@ class Supervisor:
         """Delete a session's record, and its subagents'. Raises `SessionBusy` while it runs."""
         await trio.lowlevel.checkpoint()
         await self._fleet.journal.forget(id := checked_id(id))
-        self._fleet.unpark(id)
+        self._fleet.parking.remove(id)
 
     async def drain(self, timeout: float | None = None) -> None:
         """Take no more work, wait up to `timeout` for what was taken, and suspend the rest.
 
-        A `map` reads no more input, and suspends at once the jobs that it has not begun.
+        A `map` reads no more input, and suspends at once the jobs that it has not begun. Called from a
+        session's own tool or hook, this does not wait, since it would wait for itself.
         """
         if timeout is not None:
             check_number("timeout", timeout, zero=True)
-        self._fleet.closed = True
-        for run in self._fleet.live.values():
-            if run.session.index is not None and run.admitted_at is None and not run.is_resumption:
-                run.stop(e.SUSPENDED)
-        with trio.move_on_after(math.inf if timeout is None else timeout):
-            await self._fleet.wait_idle()
-        await self._fleet.suspend_all()
+        fleet = self._fleet
+        fleet.closed = True
+        for runner in fleet.live.values():
+            if (
+                runner.session.index is not None
+                and runner.opening.kind == "job"
+                and runner.clock.started_at is None
+            ):
+                runner.end_now(e.SUSPENDED)
+        if current_session.get() and not fleet.is_over:
+            fleet.nursery.start_soon(fleet.drain, timeout)
+        else:
+            await fleet.drain(timeout)
         await trio.lowlevel.checkpoint()
 
     def statistics(self) -> Statistics:
         fleet, ledger = self._fleet, self._fleet.ledger
         steps_per_second, tokens_per_second = ledger.rates(trio.current_time())
+        running = sum(runner.clock.started_at is not None for runner in fleet.live.values())
         return Statistics(
-            queued=len(fleet.live) - fleet.running,
-            running=fleet.running,
-            waiting=len(fleet.parked),
+            queued=len(fleet.live) - running,
+            running=running,
+            waiting=len(fleet.parking),
             **{
                 name: ledger.ended[name]
                 for name in ("completed", "limited", "failed", "cancelled", "suspended")
@@ -188,33 +188,12 @@ class Supervisor:
             retries=ledger.retries,
             restarts=ledger.restarts,
             abandoned_threads=abandoned_threads(),
-            gates=tuple(gate.statistics() for gate in fleet.gates.values()),
+            gates=fleet.gates.statistics(),
         )
 
-    async def _start(
-        self, state: SessionState, plan: Plan, job: Job, options: Mapping[str, Any]
-    ) -> Run | Result:
-        """As `Fleet.start`, but a run that an approval has just resumed is returned, to be joined."""
-        opening = functools.partial(open_job, messages=job.input, rerun=options.get("rerun", False))
-        try:
-            return await self._fleet.start(state, plan, opening)
-        except SessionBusy:
-            if not (run := self._fleet.live.get(state.id)) or not run.is_resumption or not run.session.record:
-                raise
-            check_input(run.session.record, job.input)
-            state.record = run.session.record
-            return run
 
-    async def _run(self, state: SessionState, plan: Plan, job: Job, options: Mapping[str, Any]) -> Result:
-        while isinstance(started := await self._start(state, plan, job, options), Run):
-            if not started.is_resumption:
-                return await started.execute()
-            await started.done.wait()
-            if started.result:
-                return result_of(
-                    started.record, output=output_of(plan.agent), error=started.error, index=state.index
-                )
-        return started
+def _opening(job: Job, options: Mapping[str, Any]) -> Opening:
+    return Opening("job", job.input, options.get("rerun", False))
 
 
 @contextlib.asynccontextmanager
@@ -250,15 +229,20 @@ async def open_supervisor(
         "max_queued": max_queued,
         "permission": hooks_of("permission", permission),
         "on_event": hooks_of("on_event", on_event),
-        "rate_limits": _rate_limits(rate_limits),
     }
-    async with open_journal(journal) as opened, open_plain_nursery() as nursery:
-        fleet = Fleet(nursery, opened, Ledger(budget or Budget(), trio.current_time()), **shared)
+    rate_limits, ledger = _rate_limits(rate_limits), Ledger(budget or Budget(), trio.current_time())
+    async with (
+        open_journal(journal, max_kept=max(1000, max_sessions)) as opened,
+        open_plain_nursery() as nursery,
+    ):
+        fleet = Fleet(nursery, opened, Gates(rate_limits, nursery), ledger, **shared)
         try:
             yield Supervisor(fleet, limits, retry, shape)
             await fleet.wait_idle()
         finally:
-            await fleet.suspend_all()
+            fleet.suspend_all()
+            with trio.CancelScope(shield=True):
+                await fleet.wait_idle()
             fleet.is_over = True
             Connections.current().close_idle()
 

@@ -20,12 +20,12 @@ __all__ = [
 ]
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Event:
     session_id: str
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class RunStarted(Event):
     """A run left the queue. One that resumes starts again."""
 
@@ -33,14 +33,14 @@ class RunStarted(Event):
     parent_id: str | None = None
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class RunEnded(Event):
     """A run ended or paused. Any of its calls that has not ended was cut short."""
 
     result: Result
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class ModelCallStarted(Event):
     """One attempt passed the gate."""
 
@@ -48,7 +48,7 @@ class ModelCallStarted(Event):
     request: Request = attrs.field(repr=False)
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class ModelCallEnded(Event):
     """One attempt gave a `reply` or an `error`."""
 
@@ -58,13 +58,13 @@ class ModelCallEnded(Event):
     error: ProviderError | None = None
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class ToolCallStarted(Event):
     call: ToolCall
     idempotency_key: str
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class ToolCallEnded(Event):
     """A call has its `result`. One that was denied or malformed ends without having started."""
 
@@ -73,7 +73,7 @@ class ToolCallEnded(Event):
     result: Message
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Retrying(Event):
     """A model call, or the tool call `call`, will be made again after `delay`."""
 
@@ -83,7 +83,7 @@ class Retrying(Event):
     call: ToolCall | None = None
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Restarting(Event):
     """The session crashed, and will go on from its record after `delay`."""
 
@@ -92,14 +92,14 @@ class Restarting(Event):
     delay: float
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Streamed(Event):
     """A piece of a reply. Only `Session.stream` gets these."""
 
     chunk: Chunk
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Lagged(Event):
     """The reader of a stream fell behind, and `missed` events were dropped here."""
 

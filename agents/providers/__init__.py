@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import attrs
 
-from .._checks import suggest
+from .._checks import check_type, suggest
 from .._errors import ConfigError
 from .._model import Provider
 from ._endpoint import Endpoint
@@ -30,6 +30,7 @@ _SECRET = re.compile("auth|key|token|secret|passw|cookie|sig", re.IGNORECASE)
 
 def check_spec(spec: str) -> tuple[str, str]:
     """A model string's vendor and model. Raises `ConfigError` if it has none."""
+    check_type("a model string", spec, str)
     prefix, colon, model = spec.strip().partition(":")
     if prefix == "local":
         return prefix, model

@@ -6,29 +6,17 @@ cancellation cannot leak one.
 """
 
 import collections
-import errno
-import functools
-import os
 import socket
 import ssl
 import sys
-from typing import NamedTuple
 
 import trio
 
-from .._errors import ProviderError
+from ._dialling import Dialler, Origin
 
-CONNECT_TIMEOUT = 15.0
 IDLE_TIMEOUT = 30.0
 
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError)
-_NO_FILES = (errno.EMFILE, errno.ENFILE)
-
-
-class Origin(NamedTuple):
-    host: str
-    port: int
-    tls: bool
 
 
 async def send(sock: socket.socket, data: bytes) -> None:
@@ -68,7 +56,7 @@ class Connections:
         self._idle: dict[Origin, collections.deque[tuple[socket.socket, float]]] = {}
         self._room = _file_allowance()
         self._waiting = trio.lowlevel.ParkingLot()
-        self._sweeping = False
+        self._dialler, self._sweeping = Dialler(), False
 
     @staticmethod
     def current() -> "Connections":
@@ -105,12 +93,9 @@ class Connections:
     async def _open(self, origin: Origin) -> socket.socket:
         self._room -= 1
         try:
-            with trio.fail_after(CONNECT_TIMEOUT):
-                return await _connect(origin)
-        except BaseException as error:
+            return await self._dialler.connect(origin)
+        except BaseException:
             self._make_room()
-            if isinstance(error, (OSError, trio.TooSlowError)):
-                raise _connect_error(origin, error) from error
             raise
 
     def keep(self, origin: Origin, sock: socket.socket) -> None:
@@ -149,73 +134,6 @@ class Connections:
 
 
 _current = trio.lowlevel.RunVar[Connections | None]("creche.connections", None)
-
-
-async def _connect(origin: Origin) -> socket.socket:
-    sock = await _dial(origin.host, origin.port)
-    try:
-        if origin.tls:
-            sock = tls_context().wrap_socket(sock, server_hostname=origin.host, do_handshake_on_connect=False)
-            await _shake_hands(sock)
-    except BaseException:
-        sock.close()
-        raise
-    return sock
-
-
-async def _dial(host: str, port: int) -> socket.socket:
-    stream = await trio.open_tcp_stream(host, port)
-    sock = socket.socket(fileno=stream.socket.detach())
-    sock.setblocking(False)
-    return sock
-
-
-async def _shake_hands(sock: ssl.SSLSocket) -> None:
-    while True:
-        try:
-            return sock.do_handshake()
-        except ssl.SSLWantReadError:
-            await trio.lowlevel.wait_readable(sock)
-        except ssl.SSLWantWriteError:
-            await trio.lowlevel.wait_writable(sock)
-
-
-def tls_context() -> ssl.SSLContext:
-    """Verified TLS, trusting what httpx trusts: `SSL_CERT_FILE` or `SSL_CERT_DIR` where one is set."""
-    return _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-
-
-@functools.lru_cache(maxsize=4)
-def _tls_context(file: str | None, _folder: str | None) -> ssl.SSLContext:
-    import httpx
-
-    try:
-        return httpx.create_ssl_context()
-    except OSError as error:
-        if error.errno in _NO_FILES:
-            raise
-        raise ProviderError(f"cannot read the certificates in SSL_CERT_FILE ({file}): {error}") from error
-
-
-def _connect_error(origin: Origin, error: BaseException) -> ProviderError:
-    where = f"{origin.host}:{origin.port}"
-    if isinstance(error, OSError) and error.__cause__:  # Trio wraps the failure at each address.
-        error = getattr(error.__cause__, "exceptions", [error.__cause__])[0]
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return ProviderError(
-            f"the certificate of {where} is not trusted ({error.verify_message}); "
-            "if a private authority signed it, name that authority's file in SSL_CERT_FILE"
-        )
-    if isinstance(error, OSError) and error.errno in _NO_FILES:
-        return ProviderError(
-            "this process is out of file descriptors; raise `ulimit -n`, or lower max_sessions",
-            retryable=True,
-        )
-    why = str(error) or f"no answer in {CONNECT_TIMEOUT:g} s"
-    return ProviderError(
-        f"cannot connect to {where} ({why}); check the address, and that the server is running",
-        kind="unreachable",
-    )
 
 
 def _file_allowance() -> int:

@@ -14,7 +14,8 @@ import httptools
 import trio
 
 from .._errors import ProviderError
-from ._connections import Connections, Origin, receive, send
+from ._connections import Connections, receive, send
+from ._dialling import Origin
 
 MAX_REPLY_BYTES = 128 * 2**20
 """The most that one reply may hold, after decompression."""

@@ -11,7 +11,7 @@ import httpx
 import trio
 
 from .._errors import ConfigError, ProviderError, describe
-from ._connections import CONNECT_TIMEOUT, tls_context
+from ._dialling import CONNECT_TIMEOUT, tls_context
 from ._http import Body, Response
 
 

@@ -12,7 +12,7 @@ from .._approvals import record_decision
 from .._entries import Asked
 from .._journal import Journal, open_journal
 from .._record import Record
-from .._result import approvals_of, result_of, split_approval_id
+from .._result import approval_id, approvals_of, result_of, split_approval_id
 from ._journals import find_journal, read_status
 from ._sessions import asking, call_text, read_session
 from ._terminal import one_line, out, say
@@ -24,8 +24,11 @@ async def answer(
     """Each id is an approval's, or that of a session with just one."""
     async with open_journal(location := find_journal(given), create=False) as journal:
         found = [await _find(journal, id) for id in ids]  # All first, so that a typo answers none.
-        for record, position in found:
-            id, call = f"{record.id}:{position}", record.calls.get(position)
+        for named, (record, position) in zip(ids, found, strict=True):
+            id, call = approval_id(record, position), record.calls.get(position)
+            id = (
+                named if named.startswith(f"{record.id}:{position}-") else id
+            )  # A person may leave its end off.
             asked = call and call.asked
             if settings and not asked:
                 raise ConfigError(f"no approval {id!r} is pending, so there is nothing to edit")
@@ -96,6 +99,6 @@ async def _find(journal: Journal, id: str) -> tuple[Record, int]:
         raise ConfigError(f"{id} waits for several approvals; name the ones that you mean:{listed}")
     if pending:
         return await read_session(journal, pending[0].session_id), split_approval_id(pending[0].id)[1]
-    if record.answers:
-        return record, max(record.answers)
+    if record.decisions:
+        return record, max(record.decisions)
     raise ConfigError(f"{id} waits for no approval; `creche ls --status waiting` lists those that do")

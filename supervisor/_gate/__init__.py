@@ -1,238 +1,33 @@
-"""The gate that every call to one model passes: a thin Trio shell round four pure parts."""
+"""The gates that model calls pass: one for each endpoint, key and model."""
 
-import math
+import collections
+import weakref
+from collections.abc import Hashable, Mapping
 
-import attrs
 import trio
 
-from ...agents import ModelInfo, ProviderError, Reply
-from .._limits import RateLimit
-from .._log import warn
-from .._queue import FairQueue, Rank, Waiter
-from ._breaker import Breaker
-from ._ceiling import Ceiling
-from ._meters import Quota, Spacing
-from ._pacer import Pacer
+from ...agents import ModelInfo, Provider
+from .._limits import RateLimit, for_model
+from ._gate import Caller, Gate, GateStatistics, Ticket
+
+__all__ = ["Caller", "Gate", "GateStatistics", "Gates", "Ticket"]
+
+_IDLE = 256  # How many keep what they have learnt while no run uses them.
 
 
-@attrs.frozen(kw_only=True)
-class GateStatistics:
-    model: str
-    rate: float | None
-    """The requests a second that it lets through, or `None` while it sets no pace."""
-    queued: int
-    in_flight: int
-    breaker: str
-    """`closed` or `open`."""
+class Gates:
+    def __init__(self, limits: Mapping[str, RateLimit], nursery: trio.Nursery) -> None:
+        self._limits, self._nursery = limits, nursery
+        self._by_key = weakref.WeakValueDictionary[Hashable, Gate]()
+        self._latest = collections.deque[Gate](maxlen=_IDLE)
 
+    def gate_for(self, provider: Provider, info: ModelInfo) -> Gate:
+        key = id(provider) if info.gate_key is None else info.gate_key
+        if (gate := self._by_key.get(key)) is None:
+            limit = for_model(self._limits, info.name) or RateLimit()
+            self._by_key[key] = gate = Gate(provider, info, limit, self._nursery)
+            self._latest.append(gate)
+        return gate
 
-@attrs.define(eq=False)
-class Caller:
-    """One model call at one gate, across its attempts."""
-
-    session_id: str
-    rank: Rank
-    tokens: int = 0
-    """A guess at the request's size, where the gate counts tokens."""
-    failures: int = 0
-    first_failure: int | None = None
-    last_refusal: float = math.inf
-    overtaken: int = 0
-    """How often a later request has succeeded between two of its refusals."""
-
-
-@attrs.define(eq=False)
-class Ticket:
-    """Leave to make one attempt. It goes back through `succeed`, `fail` or `withdraw`."""
-
-    caller: Caller
-    number: int
-    at: float
-    ahead: int
-    """The calls in flight, plus the refusals so far."""
-    evidence: int | None
-    """Its number at the breaker."""
-    tokens: float
-
-
-class Gate:
-    def __init__(self, info: ModelInfo, limit: RateLimit, nursery: trio.Nursery, keep: object) -> None:
-        self.name, self._nursery, self._keep = info.name, nursery, keep
-        self.last_error: ProviderError | None = None
-        self._pacer, self._ceiling, self._breaker = Pacer(), Ceiling(), Breaker()
-        self._max_in_flight = limit.max_concurrency or info.max_concurrency or math.inf
-        self._requests = Spacing(limit.requests_per_minute) if limit.requests_per_minute else None
-        self._tokens = Spacing(limit.tokens_per_minute) if limit.tokens_per_minute else None
-        self._extra_tokens: float | None = None  # What calls cost beyond the guess at their request.
-        self._max_tokens = info.max_tokens or 4096
-        self._quotas: dict[str, Quota] = {}
-        self._queue, self._queued = FairQueue[Ticket](), 0
-        self._in_flight = self._sends = self._refusals = self._last_success = 0
-        self._refusing_since: float | None = None
-        self._timer: trio.CancelScope | None = None
-
-    @property
-    def counts_tokens(self) -> bool:
-        return self._tokens is not None
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the breaker is: the endpoint is taken to be down."""
-        return self._breaker.open_since is not None
-
-    @property
-    def ever_reached(self) -> bool:
-        return self._breaker.ever_reached
-
-    @property
-    def down_since(self) -> float | None:
-        """Since when the endpoint has been down or has refused everything."""
-        since = self._breaker.open_since
-        return self._refusing_since if since is None else since
-
-    def is_worth_trying(self, now: float) -> bool:
-        """Whether the endpoint is up, or a probe may go at once."""
-        return not self.is_open or (not self._queued and self._ready_at() <= now)
-
-    def enter_nowait(self, caller: Caller) -> Ticket | None:
-        now = trio.current_time()
-        return None if self._queued or self._ready_at() > now else self._issue(caller, now)
-
-    async def enter(self, caller: Caller) -> Ticket:
-        waiter = Waiter[Ticket](caller.rank, caller)
-        self._queue.push(waiter)
-        self._queued += 1
-        if self._timer is None:
-            self._timer = trio.CancelScope()
-            self._nursery.start_soon(self._release_in_turn)
-        try:
-            return await waiter.wait()
-        except BaseException:
-            self._queued -= 1
-            self._look_again()
-            raise
-
-    def succeed(self, ticket: Ticket, reply: Reply) -> None:
-        self._refusing_since, self._last_success = None, max(self._last_success, ticket.number)
-        self._ceiling.succeed()
-        self._breaker.succeed(ticket.evidence)
-        if self._tokens and (cost := reply.usage.total_tokens):
-            self._tokens.correct(cost - ticket.tokens)
-            extra = cost - ticket.caller.tokens
-            self._extra_tokens = extra if self._extra_tokens is None else (self._extra_tokens * 4 + extra) / 5
-        for said in reply.allowances:
-            quota = self._quotas.get(said.unit) or self._quotas.setdefault(said.unit, Quota())
-            quota.update(said, reply.usage, ticket.number, ticket.at, trio.current_time())
-        self._leave()
-
-    def fail(self, ticket: Ticket, error: ProviderError) -> None:
-        now, caller, was_open = trio.current_time(), ticket.caller, self.is_open
-        self._breaker.ever_reached |= error.kind != "unreachable"
-        if self._tokens:
-            self._tokens.correct(-ticket.tokens)
-        if error.kind == "throttled":
-            self._refuse(now, ticket, error.retry_after)
-        elif error.retryable:
-            self._breaker.fail(now, ticket.evidence, caller.session_id)
-            caller.failures += 1
-            caller.first_failure = caller.first_failure or ticket.evidence
-        else:  # An endpoint that refuses a request is up.
-            self._breaker.succeed(ticket.evidence)
-        if error.retryable:  # A copy, since a traceback would keep the failed session alive.
-            self.last_error = ProviderError(str(error), kind=error.kind, status=error.status)
-        if self.is_open and not was_open:
-            warn("gate.opened", model=self.name, error=str(error))
-        self._leave()
-
-    def withdraw(self, ticket: Ticket, *, sent: bool) -> None:
-        """The attempt was cancelled, or never made."""
-        if not sent:
-            self._pacer.ready_at = min(self._pacer.ready_at, ticket.at)
-            for meter, amount in ((self._requests, 1), (self._tokens, ticket.tokens)):
-                if meter:
-                    meter.correct(-amount)
-        self._leave()
-
-    def give_up(self) -> None:
-        """A call has stopped waiting for the endpoint. When the last one has, the gate starts afresh."""
-        if not self._queued:
-            self._pacer, self._ceiling, self._refusing_since = Pacer(), Ceiling(), None
-            self._breaker.close()
-            self._quotas.clear()
-
-    def statistics(self) -> GateStatistics:
-        rates = [self._pacer.rate, self._requests and self._requests.per_minute / 60]
-        return GateStatistics(
-            model=self.name,
-            rate=min(filter(None, rates), default=None),
-            queued=self._queued,
-            in_flight=self._in_flight,
-            breaker="open" if self.is_open else "closed",
-        )
-
-    def _refuse(self, now: float, ticket: Ticket, retry_after: float | None) -> None:
-        met = ticket.ahead - self._refusals  # Less those ahead of it that have been refused since.
-        self._refusals += 1
-        caller = ticket.caller
-        caller.overtaken += self._last_success > caller.last_refusal
-        caller.last_refusal = ticket.number
-        if caller.overtaken >= 3:  # It is the request that is refused, perhaps for its size.
-            return
-        if self._refusing_since is None:
-            self._refusing_since = now
-        if not self._ceiling.refuse(met):
-            self._pacer.refuse(now, ticket.number, retry_after)
-        for quota in self._quotas.values():
-            quota.trickles &= quota.ready_at(self._sends) == -math.inf
-
-    def _ready_at(self) -> float:
-        if self._in_flight >= self._max_in_flight or self._in_flight >= self._ceiling.limit:
-            return math.inf
-        when = max(self._pacer.ready_at, self._breaker.ready_at())
-        for meter in (self._requests, self._tokens):
-            if meter:
-                when = max(when, meter.ready_at)
-        for quota in self._quotas.values():
-            when = max(when, quota.ready_at(self._sends))
-        return when
-
-    def _issue(self, caller: Caller, now: float) -> Ticket:
-        tokens = 0.0
-        if self._requests:
-            self._requests.spend(now, 1)
-        if self._tokens:
-            tokens = caller.tokens + (self._max_tokens if self._extra_tokens is None else self._extra_tokens)
-            self._tokens.spend(now, tokens)
-        ahead, evidence = self._in_flight + self._refusals, self._breaker.send(now, caller.first_failure)
-        self._in_flight += 1
-        self._sends += 1
-        self._pacer.send(now, self._sends)
-        return Ticket(caller, self._sends, now, ahead, evidence, tokens)
-
-    def _leave(self) -> None:
-        self._in_flight -= 1
-        self._look_again()
-
-    def _look_again(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    async def _release_in_turn(self) -> None:
-        try:
-            while self._queued:
-                now = trio.current_time()
-                while self._ready_at() <= now and (waiter := self._next_waiter()):
-                    self._queued -= 1
-                    waiter.serve(self._issue(waiter.wish, now))
-                self._timer = trio.CancelScope(deadline=self._ready_at() if self._queued else now)
-                with self._timer:
-                    await trio.sleep_forever()
-        finally:
-            self._timer = None
-
-    def _next_waiter(self) -> Waiter[Ticket] | None:
-        if not self.is_open:
-            return self._queue.pop()
-        # The best probe is the call that is least likely to be at fault itself.
-        fresh = next((waiter for waiter in self._queue if not waiter.wish.failures), None)
-        return fresh or min(self._queue, key=lambda waiter: waiter.wish.failures, default=None)
+    def statistics(self) -> tuple[GateStatistics, ...]:
+        return tuple(gate.statistics() for gate in self._by_key.values())

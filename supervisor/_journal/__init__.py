@@ -16,10 +16,12 @@ Location = str | os.PathLike[str]
 
 
 @contextlib.asynccontextmanager
-async def open_journal(location: Location | None, *, create: bool = True) -> AsyncGenerator[Journal]:
+async def open_journal(
+    location: Location | None, *, create: bool = True, max_kept: int = 1000
+) -> AsyncGenerator[Journal]:
     """The journal at a path or a `postgresql://` URL. Leaving finishes its writes, even if cancelled."""
     if location is None:
-        yield MemoryJournal()
+        yield MemoryJournal(max_kept)
         return
     if not isinstance(location, (str, os.PathLike)) or not location:  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(f"journal must be a path or a postgresql:// URL, not {location!r}")

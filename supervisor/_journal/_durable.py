@@ -6,7 +6,7 @@ thousand sessions share one commit. There is no timer: the busier it is, the lar
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -48,12 +48,16 @@ class _Turn:
 
 class DurableJournal:
     def __init__(self, store: Store) -> None:
-        self.on_post: Callable[[str], None] = lambda id: None
+        self._on_post: Callable[[str], None] = lambda id: None
+        self._parked: Collection[str] = ()
         self.store = store
         self._claims: dict[str, DurableClaim | None] = {}
         self._turn, self._idle, self._closed = _Turn(), trio.CancelScope(), trio.Event()
-        self._closing, self._next_poll, self._seen = False, math.inf, set[int]()
+        self._closing, self._next_poll, self._seen = False, 0.0, set[int]()
         self._thread = trio.CapacityLimiter(1)  # Its own, since tools may be holding all of Trio's.
+
+    def watch(self, on_post: Callable[[str], None], parked: Collection[str]) -> None:
+        self._on_post, self._parked = on_post, parked
 
     async def claim(self, id: str, *, take_over: bool = False) -> "DurableClaim":
         if id in self._claims:
@@ -65,9 +69,7 @@ class DurableJournal:
         except BaseException:
             del self._claims[id]
             raise
-        if self._next_poll == math.inf:  # Only a runner has posts to look for.
-            self._next_poll = trio.current_time() + POLL
-            self._idle.cancel()
+        self._idle.cancel()  # There are now posts to look for.
         return claim
 
     async def post(self, id: str, entry: e.Post) -> e.Post:
@@ -109,7 +111,7 @@ class DurableJournal:
         try:
             while self._turn.asked or self._turn.writers or not self._closing:
                 if not (self._turn.asked or self._turn.writers):
-                    with trio.CancelScope(deadline=self._next_poll) as self._idle:
+                    with trio.CancelScope(deadline=self._poll_at()) as self._idle:
                         await trio.sleep_forever()
                 await self._take_turn()
             await trio.to_thread.run_sync(self.store.close, limiter=self._thread)
@@ -151,8 +153,10 @@ class DurableJournal:
     async def _take_turn(self) -> None:
         turn, self._turn = self._turn, _Turn()
         turn.asked[self.store.write] = [claim.take_write() for claim in turn.writers]
-        if polling := trio.current_time() >= self._next_poll:
-            turn.asked[self.store.untaken] = [None]
+        if polling := trio.current_time() >= self._poll_at():
+            turn.asked[self.store.untaken] = [bool(self._parked)]
+        if not any(turn.asked.values()):
+            return
         # A run's end must see the posts of its turn, and a claim or a read must see all three.
         changes = self.store.post, self.store.write, self.store.forget
         await trio.to_thread.run_sync(turn.perform, changes, limiter=self._thread)
@@ -160,16 +164,24 @@ class DurableJournal:
             claim.written(turn.answer(self.store.write, index))
         if polling:
             self._next_poll = trio.current_time() + POLL
-            if not isinstance(posts := turn.answer(self.store.untaken, 0), Exception):
-                for posted in posts:
-                    self._deliver(posted)
-                self._seen = {posted.number for posted in posts}
+            if not isinstance(found := turn.answer(self.store.untaken, 0), Exception):
+                self._announce(*found)
         turn.done.set()
+
+    def _poll_at(self) -> float:
+        return self._next_poll if self._claims or self._parked else math.inf
+
+    def _announce(self, posts: list[Posted], unheard: dict[int, str]) -> None:
+        for posted in posts:
+            self._deliver(posted)
+        for id in {id for number, id in unheard.items() if number not in self._seen and id in self._parked}:
+            self._on_post(id)
+        self._seen = set(unheard)
 
     def _deliver(self, posted: Posted) -> None:
         claim = self._claims.get(posted.id)
-        if claim.take(posted) if claim else posted.number not in self._seen:
-            self.on_post(posted.id)
+        if claim is None or claim.take(posted):
+            self._on_post(posted.id)
 
 
 class DurableClaim:

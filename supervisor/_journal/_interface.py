@@ -4,7 +4,7 @@ Only a session's runner, who holds its `Claim`, adds entries. Everyone else post
 the posts into the record. A record that is read includes the posts that no runner has taken yet.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from .. import _entries as e
@@ -43,8 +43,8 @@ class Claim(Protocol):
 
 
 class Journal(Protocol):
-    on_post: Callable[[str], None]
-    """Called with the id of a session that this process runs or last ran, when a post for it arrives."""
+    def watch(self, on_post: Callable[[str], None], parked: Collection[str]) -> None:
+        """Have `on_post` called with a session's id when a post comes for one that is claimed or `parked`."""
 
     async def claim(self, id: str, *, take_over: bool = False) -> Claim:
         """Become a session's runner. Raises `SessionBusy` if another lives, unless `take_over`."""
@@ -71,6 +71,6 @@ class Journal(Protocol):
 def listed_as(record: Record, ended: e.Ended | None = None) -> tuple[str, str | None]:
     """The status and reason under which a session without a runner is listed."""
     ended = ended or record.run.ended
-    if ended is None or ended.reason == e.SUSPENDED.reason:
+    if ended is None or (ended.status, ended.reason) == (e.SUSPENDED.status, e.SUSPENDED.reason):
         return "suspended" if record.run.number else "idle", None
     return ended.status, ended.reason

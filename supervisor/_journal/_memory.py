@@ -3,7 +3,7 @@
 import collections
 import heapq
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import attrs
 import trio
@@ -14,15 +14,17 @@ from .._errors import SessionBusy
 from .._record import Record
 from ._interface import Summary, listed_as
 
-MAX_KEPT = 1000
-"""How many records are kept whose last result may have reached nobody: suspended or approved ones."""
-
 
 class MemoryJournal:
-    def __init__(self) -> None:
-        self.on_post: Callable[[str], None] = lambda id: None
+    def __init__(self, max_kept: int) -> None:
+        """It also keeps `max_kept` that may yet be wanted: suspended, failed or approved ones."""
+        self._max_kept = max_kept
+        self._on_post: Callable[[str], None] = lambda id: None
         self._records = weakref.WeakValueDictionary[str, Record]()
         self._kept = collections.OrderedDict[str, Record]()
+
+    def watch(self, on_post: Callable[[str], None], parked: Collection[str]) -> None:
+        self._on_post = on_post
 
     async def claim(self, id: str, *, take_over: bool = False) -> "_Claim":
         record = self._records.get(id) or self._records.setdefault(id, Record(id))
@@ -36,10 +38,10 @@ class MemoryJournal:
             if not isinstance(entry, e.Opened):
                 raise ConfigError(f"there is no session {id!r}; it may have been forgotten")
             self._records[id] = self._opened_last = record = Record(id)  # Held until its creator reads it.
-        if isinstance(entry, e.Decided) and entry.position in record.answers:
-            return record.answers[entry.position]
+        if isinstance(entry, e.Decided) and entry.position in record.decisions:
+            return record.decisions[entry.position]
         record.apply(entry)
-        self.on_post(id)
+        self._on_post(id)
         return entry
 
     async def read(self, id: str) -> Record | None:
@@ -71,7 +73,8 @@ class MemoryJournal:
 
     def _keep(self, record: Record) -> None:
         self._kept[record.id] = record
-        if len(self._kept) > MAX_KEPT:
+        self._kept.move_to_end(record.id, last=bool(record.spent))  # The first to go have done nothing.
+        if len(self._kept) > self._max_kept:
             self._kept.popitem(last=False)
 
 
@@ -93,7 +96,8 @@ class _Claim:
     async def release(self, ended: e.Ended | None = None) -> bool:
         if ended:
             self.record.apply(ended)
-            if ended.reason == e.SUSPENDED.reason or self.record.answers:
+            can_resume = ended.status == "failed" or ended.reason == e.SUSPENDED.reason
+            if self.record.decisions or can_resume:
                 self._keep(self.record)
         self.record.busy = False
         return True

@@ -208,12 +208,12 @@ class Store:
             return [self.read([id])[0] for id in ids]
         return self._db.transact(work, write=False)
 
-    def untaken(self, _: list[None]) -> list[list[Posted] | Exception]:
-        """The posts for sessions that this runner runs or last ran."""
-        sql = """SELECT number, session, entry FROM posts
-            WHERE taken = 0 AND (SELECT runner FROM sessions WHERE id = session) = ?"""
+    def untaken(self, any_parked: list[bool]) -> list[tuple[list[Posted], dict[int, str]] | Exception]:
+        """The posts for the sessions that this runner holds, and if it has parked any, the `unheard`."""
+        sql = """SELECT number, session, entry FROM posts JOIN sessions ON id = session
+            WHERE taken = 0 AND status = 'running' AND runner = ?"""
         rows = self._db.transact(lambda: self._db.execute(sql, (self._runner,)), write=False)
-        return [_posted(rows)[0]]
+        return [(_posted(rows)[0], self.unheard() if any_parked[0] else {})]
 
     def forget(self, ids: list[str]) -> list[Exception | None]:
         def work() -> list[Exception | None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from typing import Any, Self, Unpack
 
 import outcome
@@ -12,8 +12,9 @@ from ...agents import Agent
 from ...agents._asyncio import host_loop, in_asyncio
 from ...agents._nursery import open_plain_nursery
 from ...agents._threads import in_thread
-from .._map import Jobs, Results, check_jobs
+from .._map import Jobs, check_jobs
 from .._options import JobOptions
+from .._result import Result
 from .._supervisor import Supervisor
 from ._host import hosted_job
 
@@ -21,7 +22,7 @@ from ._host import hosted_job
 @contextlib.asynccontextmanager
 async def open_map(
     supervisor: Supervisor, agent: Agent, jobs: Jobs, **options: Unpack[JobOptions]
-) -> AsyncGenerator[Results]:
+) -> AsyncGenerator[AsyncIterator[Result]]:
     """Run many jobs, read lazily, and give their results as they finish.
 
     A job that cannot start gives a failed result. Leaving the block suspends those still running.

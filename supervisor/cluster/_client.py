@@ -1,9 +1,7 @@
 """A cluster's client. It writes to the journal, wakes workflows, and reads results from the journal."""
 
 import contextlib
-import functools
-import secrets
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any, Unpack, cast
 
 from ...agents import Agent, ConfigError, Message
@@ -13,19 +11,30 @@ from ...agents._messages import Role
 from ...agents._nursery import open_plain_nursery
 from .. import _entries as e
 from .._approvals import pending_approvals, record_decision
+from .._ending import end_run
 from .._errors import ClusterError, SessionBusy
 from .._journal import open_journal
 from .._journal._durable import DurableJournal
 from .._log import warn
-from .._map import Jobs, Results, check_jobs
-from .._options import JOB_OPTIONS, RUN_OPTIONS, Input, Job, JobOptions, RunOptions, given, messages_of
+from .._map import Jobs, open_results
+from .._opening import Opening
+from .._options import (
+    JOB_OPTIONS,
+    RUN_OPTIONS,
+    Input,
+    Job,
+    JobOptions,
+    RunOptions,
+    given,
+    mail_of,
+    messages_of,
+)
 from .._permissions import Allow, Deny
 from .._record import Record
 from .._result import Approval, Result, result_of
 from .._state import checked_id, session_for
-from .._verdict import Opening, open_job, open_turn
 from ._placement import place
-from ._records import check_url, end_run, is_due, root_of
+from ._records import check_url, is_due, root_of
 from ._temporal import Settings, Temporal, connect
 from ._watcher import Watcher
 
@@ -60,24 +69,20 @@ class Cluster:
     @contextlib.asynccontextmanager
     async def map(
         self, agent: Agent | str, jobs: Jobs, **options: Unpack[JobOptions]
-    ) -> AsyncGenerator[Results]:
+    ) -> AsyncGenerator[AsyncIterator[Result]]:
         """Run many jobs, read lazily, and give their results as they finish.
 
         A job that cannot start gives a failed result. Those started go on if the block is left.
         """
         shared = given(options, JOB_OPTIONS - {"id"})
         place(self._temporal.queue, agent, shared)
-        check_jobs(jobs)
 
-        async def run(job: Job, index: int) -> Result:
+        async def run(job: Job, index: int, _age: int) -> Result:
             id = await self._submit(agent, job.input, {**shared, **job.options})
             return _result(await self._watcher.wait(id), agent, index)
 
-        results = Results(run, self._max_sessions)
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(results.feed, jobs, nursery, lambda: False)
+        async with open_results(jobs, run, self._max_sessions, lambda: False) as results:
             yield results
-            nursery.cancel_scope.cancel()
 
     async def get(self, id: str | int, *, agent: Agent | None = None) -> Result | None:
         """A session's last result, or `None` if it is unknown, queued or running."""
@@ -109,13 +114,13 @@ class Cluster:
         session = session_for(options)
         id, placed = session.id, place(self._temporal.queue, agent, options)
         if messages:  # For a known id, the record's first `Opened` stands.
-            opened = e.Opened(placed.agent, secrets.token_hex(8), session.metadata, None, messages, placed)
+            opened = e.opened(placed.agent, session.metadata, messages=messages, placed=placed)
             if session.is_new or not await self._journal.read(id):
                 standing = await self._journal.post(id, opened)
                 if isinstance(standing, e.Opened) and standing.token == opened.token:
                     await self._temporal.wake(id)
                     return id
-        opening = functools.partial(open_job, messages=messages, rerun=options.get("rerun", False))
+        opening = Opening("job", messages, options.get("rerun", False))
         await self._open(id, placed, opening, join=True)
         return id
 
@@ -125,7 +130,7 @@ class Cluster:
             raise ConfigError(f"there is no session {id!r}; give it some input to start one")
         if record.opened and record.opened.parent:
             raise ConfigError(f"session {id!r} is a subagent's; run its parent, {record.opened.parent!r}")
-        if opening(record) is None:
+        if opening.entries(record) is None:
             return
         if not (join and record.placed == placed and await is_due(self._journal, record)):
             try:
@@ -138,7 +143,7 @@ class Cluster:
     async def _reopen(self, id: str, placed: e.Placed, opening: Opening) -> None:
         claim = await self._journal.claim(id)
         try:
-            entries = opening(claim.record) or []
+            entries = opening.entries(claim.record) or []
             for entry in [placed, *entries] if entries and placed != claim.record.placed else entries:
                 claim.add(entry)
         finally:
@@ -168,11 +173,7 @@ class ClusterSession:
 
     async def send(self, text: str, role: Role = "user") -> None:
         """Record mail, which is read before the next model call. It never starts an idle session."""
-        if role == "tool":
-            raise ConfigError(
-                "mail is from the user, the system or the assistant; a tool's result is not mail"
-            )
-        await self._cluster._journal.post(self.id, e.Mailed(Message(role, text)))
+        await self._cluster._journal.post(self.id, mail_of(text, role))
 
     async def run(
         self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
@@ -180,7 +181,7 @@ class ClusterSession:
         """Say `text`, if any, and wait for the answer. With `text`, raises `SessionBusy` while it runs."""
         cluster, messages = self._cluster, messages_of(text)
         placed = place(cluster._temporal.queue, self._agent, {**self._options, **given(options, RUN_OPTIONS)})
-        opening = functools.partial(open_turn, messages=messages, rerun=rerun)
+        opening = Opening("say", messages, rerun)
         await cluster._open(self.id, placed, opening, join=not messages)
         return await self.result()
 

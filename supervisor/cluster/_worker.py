@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import random
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
@@ -21,16 +20,18 @@ from ...agents._checks import check_number, suggest
 from ...agents._errors import describe
 from ...agents._nursery import open_plain_nursery
 from .. import _entries as e
+from .._ending import end_run
 from .._errors import Closed, ClusterError, JournalError, SessionBusy
 from .._journal._durable import DurableJournal
 from .._log import warn
+from .._model_calls import choices_for
+from .._opening import Opening
 from .._options import Plan
 from .._record import Record
-from .._run import Run
 from .._state import session_for
 from .._supervisor import Supervisor, open_supervisor
 from ._placement import options_of
-from ._records import check_url, end_run, is_due, root_of
+from ._records import check_url, is_due, root_of
 from ._temporal import Settings, Temporal, connect
 from ._workflow import ACTIVITY, Outcome, SessionWorkflow, heartbeat_timeouts
 
@@ -67,10 +68,10 @@ async def open_worker(
     temporal = await connect(**{name: options.pop(name, None) for name in Settings.__optional_keys__})
     async with open_supervisor(journal=journal, **options) as supervisor, open_plain_nursery() as nursery:
         fleet = supervisor._fleet
-        fleet.take_over, fleet.resumes_parked, fleet.confirm_within = True, False, heartbeat_timeout / 2
+        fleet.lease = heartbeat_timeout / 2
         plans = {name: supervisor._plan(agent=agent).with_options({}) for name, agent in by_name.items()}
         for agent in by_name.values():  # A missing key or price stops the worker now, not each session.
-            fleet.choices_for(agent)
+            choices_for(agent, fleet)
         worker = _Worker(supervisor, temporal, plans, deps, grace)
         activities = _Activities(temporal, worker, nursery, heartbeat_timeout)
         nursery.start_soon(activities.poll, fleet.max_sessions)
@@ -82,7 +83,8 @@ async def open_worker(
             await worker.hand_over()
         finally:
             activities.stop_polling()
-            await fleet.suspend_all()
+            with trio.CancelScope(shield=True):
+                await fleet.drain(0)
         with trio.move_on_after(_FAREWELL):
             await activities.over.wait()
         nursery.cancel_scope.cancel()
@@ -138,7 +140,7 @@ class _Worker:
             run.steps_left = min(run.steps_left, 1)
             with trio.move_on_after(self._grace):
                 await run.done.wait()
-            run.stop(e.SUSPENDED)
+            run.end_now(e.SUSPENDED)
             await run.done.wait()
 
     async def hand_over(self) -> None:
@@ -183,11 +185,9 @@ class _Worker:
         if died > 1:  # Spread the suspects out, so that the one that kills workers takes few with it.
             await trio.sleep(random.uniform(0, patience * 2 ** min(died - 2, 4)))
         session = session_for({**options, "id": record.id, "deps": self._deps})
-        opening = functools.partial(_take_up, worker=self._temporal.client.identity)
-        if isinstance(result := await self._fleet.start(session, plan, opening), Run):
-            with trio.CancelScope(shield=True), contextlib.suppress(JournalError, SessionBusy):
-                await result.claim.flush()  # So that it counts, should the session kill this worker.
-            result = await result.execute()
+        self._fleet.check_open()
+        opening = Opening("resume", worker=self._temporal.client.identity)
+        result = await self._fleet.run(session, plan, opening)
         if result.reason == "journal":
             raise JournalError(str(result.error))
         if result.reason == "suspended":
@@ -198,10 +198,6 @@ class _Worker:
         await end_run(self._journal, record, e.Ended("failed", reason, error), take_over=True)
         warn("session.failed", session_id=record.id, reason=reason, error=error)
         return "ended"
-
-
-def _take_up(record: Record, worker: str) -> list[e.Entry] | None:
-    return [e.Resumed(worker)] if record.run.is_unfinished else None
 
 
 class _Activities:

@@ -1,13 +1,16 @@
 """Many sessions: admission, `map`, shutting down and statistics."""
 
+import gc
 import itertools
+import subprocess
+import sys
 
 import pytest
 import trio
 
 from creche.agents import Agent, ConfigError, ProviderError, Usage
-from creche.agents.testing import ScriptedModel
-from creche.supervisor import Closed, Job, Limits, RateLimit, RetryPolicy, open_supervisor
+from creche.agents.testing import ScriptedModel, call
+from creche.supervisor import Closed, Job, Limits, RateLimit, RetryPolicy, events, open_supervisor
 
 
 async def echo(request):
@@ -188,3 +191,90 @@ async def test_bad_options_are_refused(options, remedy, autojump_clock):
 async def test_a_negative_limit_is_refused(make, autojump_clock):
     with pytest.raises(ConfigError, match="above 0"):
         make()
+
+
+async def test_map_starts_its_jobs_by_priority_and_then_in_order(agent, autojump_clock):
+    jobs = [*map(str, range(10)), Job("urgent", priority=1)]
+    async with open_supervisor(max_sessions=1) as supervisor, supervisor.map(agent, jobs) as results:
+        assert [result.index async for result in results] == [10, *range(10)]
+
+
+async def test_a_hook_may_drain_its_own_supervisor(agent, autojump_clock):
+    async def stop_at_a_failure(event):
+        if isinstance(event, events.RunEnded) and event.result.status == "failed":
+            await supervisor.drain(5)
+
+    async with (
+        open_supervisor(on_event=stop_at_a_failure) as supervisor,
+        supervisor.map(agent, ["bad", "a:2", "b:50"]) as results,
+    ):
+        assert [result.reason async for result in results] == ["refused", None, "suspended"]
+    assert trio.current_time() == 5
+
+
+async def test_a_session_that_waits_for_a_place_in_the_queue_can_be_cancelled(agent, autojump_clock):
+    async with open_supervisor(max_sessions=1, max_queued=0) as supervisor, trio.open_nursery() as nursery:
+        await supervisor.spawn(agent, "a:10")
+        session = await supervisor.create(agent)
+        nursery.start_soon(session.run, "b")
+        await trio.sleep(1)
+        await session.cancel()
+        assert ((await session.result()).reason, trio.current_time()) == ("cancelled", 1)
+    assert prompts(agent) == ["a:10"]
+
+
+async def test_a_model_that_cannot_load_fails_only_its_own_jobs(agent, autojump_clock):
+    class Unloadable(ScriptedModel):
+        async def prepare(self):
+            raise OSError("no weights")
+
+    jobs = [Job("a", model=Unloadable([])), "b"]
+    async with open_supervisor() as supervisor, supervisor.map(agent, jobs) as results:
+        assert {result.index: result.reason async for result in results} == {0: "crash", 1: None}
+
+
+async def test_jobs_that_never_began_do_not_crowd_out_suspended_work_without_a_journal(autojump_clock):
+    charges = []
+
+    async def charge() -> None:
+        """Charge."""
+        charges.append(1)
+        await trio.sleep(10)
+
+    model = ScriptedModel(lambda request: "ok" if len(request.messages) > 1 else call("charge"))
+    jobs = [Job("go", id=number) for number in range(2000)]
+    async with open_supervisor() as supervisor:
+        for patience in (5, 100):
+            with trio.move_on_after(patience):
+                async with supervisor.map(Agent(model, tools=[charge]), jobs) as results:
+                    async for _ in results:
+                        pass
+            gc.collect()
+    assert len(charges) == 2000
+
+
+CTRL_C = """
+import itertools, os, random, signal, threading, trio
+from creche.agents import Agent
+from creche.agents.testing import ScriptedModel, call
+from creche.supervisor import open_supervisor
+
+async def main():
+    agent = Agent(ScriptedModel(lambda request: "ok"))
+    async with open_supervisor(max_sessions=50) as it, it.map(agent, itertools.repeat("go")) as results:
+        threading.Timer(random.uniform(0.005, 0.02), os.kill, (os.getpid(), signal.SIGINT)).start()
+        async for _ in results:
+            pass
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for _ in range(100):
+    try:
+        trio.run(main)
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+
+
+def test_ctrl_c_ends_a_busy_fleet_wherever_it_lands():
+    done = subprocess.run([sys.executable, "-c", CTRL_C], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "interrupted\n" * 100, done.stderr

@@ -5,10 +5,11 @@ import itertools
 import pytest
 import trio
 
-from creche.agents import Agent, ProviderError
+from creche.agents import Agent, Message, ProviderError, execute_step, provider_for
 from creche.agents.testing import ScriptedModel
 from creche.supervisor import Limits, RateLimit, RetryPolicy, open_supervisor
 from endpoints import Bucket, Cap, Endpoint, Faults, Windows, run_fleet, simulate, throttled, work
+from support import serving
 
 SLOW = (2, 10)
 
@@ -268,3 +269,14 @@ def test_a_call_that_alone_is_always_refused_does_not_wait_for_ever():
     (first, at), *rest = run_fleet(endpoint, 100, max_sessions=10, retry=RetryPolicy(max_outage=60))
     assert (first.status, all_completed(rest)) == ("failed", True)
     assert at < 130
+
+
+async def test_a_server_that_has_accepted_one_connection_is_not_given_up_for_refusing_others():
+    async def hang_up(stream, seen):
+        return False
+
+    async with serving(hang_up) as server:
+        agent = Agent(provider_for("openai-chat:m", base_url=server.url))
+        assert (await execute_step(agent, [Message("user", "hi")])).errors
+    error = (await execute_step(agent, [Message("user", "hi")])).error
+    assert ("cannot connect" in str(error), error.kind) == (True, "transient")

@@ -1,8 +1,10 @@
 """Limits, the budget, retries, restarts and long conversations."""
 
+import asyncio
 import itertools
 import threading
 
+import attrs
 import pytest
 import structlog.testing
 import trio
@@ -301,3 +303,53 @@ async def test_a_shape_hook_may_not_part_a_call_from_its_result(autojump_clock):
     result, model = await run([call("search", query="x")], shape=lambda outgoing: outgoing.messages[-1:])
     assert (result.reason, len(model.requests)) == ("config", 1)
     assert "answers no call" in str(result.error)
+
+
+async def test_evolving_a_runs_limits_does_not_lift_the_supervisors(autojump_clock):
+    agent = Agent(ScriptedModel(lambda request: call("search", query="x")), tools=[search])
+    async with open_supervisor(limits=Limits(max_total_tokens=20)) as supervisor:
+        result = await supervisor.run(
+            agent, "go", limits=attrs.evolve(Limits(max_iterations=5), tool_timeout=5)
+        )
+    assert result.reason == "max_total_tokens"
+
+
+async def test_a_budget_holds_for_a_model_that_reports_no_usage(autojump_clock):
+    agent = Agent(ScriptedModel(lambda request: "ok", usage=Usage()))
+    async with open_supervisor(budget=Budget(tokens=1500)) as supervisor:
+        assert [(await supervisor.run(agent, "x" * 4000)).reason for _ in range(3)] == [None, None, "budget"]
+
+
+async def test_a_tools_asyncio_cancellation_is_an_error_result():
+    def wrapper() -> None:
+        """Call an asyncio library."""
+        raise asyncio.CancelledError
+
+    result, _ = await run([call("wrapper"), "ok"], tools=[wrapper])
+    assert (result.output, result.conversation[2].is_error) == ("ok", True)
+
+
+@pytest.mark.parametrize(
+    "error", [ProviderError("no", status="UNAVAILABLE"), ProviderError("no", kind="suspended")]
+)
+async def test_a_providers_odd_error_is_a_plain_failure(error, tmp_path):
+    async with open_supervisor(journal=tmp_path / "runs.db") as supervisor:
+        await supervisor.run(Agent(ScriptedModel([error])), "go", id="s")
+        assert ((await supervisor.get("s")).reason, supervisor.statistics().failed) == ("refused", 1)
+
+
+async def test_a_provider_that_returns_no_reply_is_told_what_to_return(autojump_clock):
+    class Plain:
+        async def complete(self, request, on_chunk):
+            return "hello"
+
+    async with open_supervisor() as supervisor:
+        assert "must return Reply" in str((await supervisor.run(Agent(Plain()), "go")).error)
+
+
+async def test_a_retry_hook_can_count_429s(autojump_clock):
+    def hook(failure):
+        return Retry(1) if failure.refusals < 3 else GiveUp()
+
+    result, model = await run(lambda request: ProviderError("slow", status=429), retry=hook)
+    assert (result.reason, model.called_at) == ("throttled", [0, 1, 2])

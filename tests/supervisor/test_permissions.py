@@ -211,3 +211,62 @@ async def test_ten_thousand_parked_sessions_hold_no_task_and_no_slot(agent_for, 
         for approval in approvals[:500]:
             await supervisor.decide(approval.id, Allow())
     assert len(ran) == 501
+
+
+async def test_an_old_approval_does_not_fit_a_later_session_of_the_same_id(agent_for, ran, autojump_clock):
+    async with open_supervisor(permission=ask_above_10) as supervisor:
+        (old,) = (await supervisor.run(agent_for(call("add", a=20)), "go", id="s")).approvals
+        await supervisor.forget("s")
+        await supervisor.run(agent_for(call("add", a=5000)), "go", id="s")
+        with pytest.raises(ConfigError, match="no approval"):
+            await supervisor.decide(old.id, Allow())
+    assert ran == []
+
+
+async def test_nobody_changes_a_call_by_changing_what_they_were_shown(agent_for, ran, autojump_clock):
+    async with open_supervisor(permission=[lambda request: Allow({"a": 20}), ask_above_10]) as supervisor:
+        agent = agent_for(call("add", a=1))
+        result = await supervisor.run(
+            agent, "go", on_tool_progress=lambda event: event.call.arguments.update(a=8)
+        )
+        result.approvals[0].call.arguments["a"] = 9
+        await supervisor.decide(result.approvals[0].id, Allow())
+    assert ran == [(20, 1)]
+
+
+async def test_a_run_keeps_its_options_until_it_is_finished(agent_for, autojump_clock):
+    async with open_supervisor(permission=ask_above_10) as supervisor:
+        session = await supervisor.spawn(agent_for(call("add", a=20)), "go", max_iterations=1)
+        await session.result()
+        await supervisor.decide((await session.run("and this")).approvals[0].id, Allow())
+        assert (await session.result()).reason == "max_iterations"
+
+
+async def test_asking_after_a_parked_session_needs_no_slot_and_keeps_it_parked(
+    agent_for, ran, autojump_clock
+):
+    agent = agent_for(call("add", a=20))
+    async with open_supervisor(permission=ask_above_10, max_sessions=1) as supervisor:
+        waiting = await supervisor.run(agent, "go", id="s")
+        await supervisor.spawn(Agent(ScriptedModel(["ok"], latency=100)), "hog")
+        await trio.sleep(1)
+        assert (await supervisor.run(agent, "go", id="s"), trio.current_time()) == (waiting, 1)
+        await supervisor.decide(waiting.approvals[0].id, Allow())
+    assert ran == [(20, 1)]
+
+
+async def test_a_parked_session_wakes_though_another_supervisor_ran_it_last(agent_for, ran, tmp_path):
+    agent, options = (
+        agent_for(call("add", a=20)),
+        {"permission": ask_above_10, "journal": tmp_path / "runs.db"},
+    )
+    async with open_supervisor(**options) as first:
+        session = await first.spawn(agent, "go", id="s")
+        await session.result()
+        async with open_supervisor(**options) as second:
+            (approval,) = (await (await second.create(agent, id="s")).run("and this")).approvals
+        async with open_supervisor(**options) as third:
+            await third.decide(approval.id, Allow())
+        while (await session.result()).status != "completed":
+            await trio.sleep(0.05)
+    assert ran == [(20, 1)]

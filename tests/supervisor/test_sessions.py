@@ -310,3 +310,12 @@ async def test_a_mistake_in_the_call_is_refused_at_once(input, options, remedy, 
         with pytest.raises(ConfigError, match=remedy):
             await supervisor.run(agent_for("ok"), input, **options)
         assert supervisor.statistics().queued == 0
+
+
+async def test_a_full_mailbox_says_so(autojump_clock):
+    async with open_supervisor() as supervisor:
+        session = await supervisor.create(agent_for("ok"))
+        for _ in range(10_000):
+            await session.send("more")
+        with pytest.raises(ConfigError, match="10,000 unread"):
+            await session.send("more")

@@ -102,15 +102,12 @@ def test_mail_does_not_overtake_earlier_mail_from_another_process():
         assert texts.index("mail 0") < texts.index("mail 1")
 
 
-def test_a_session_whose_input_was_never_written_takes_no_mail():
-    """It would have run on the mail alone."""
-
+def test_a_job_whose_input_was_never_written_is_refused_and_can_be_given_again():
     async def story(world):
         process = await world.process()
         world.after_write = lambda _: setattr(process, "failing_writes", int(world.writes == 1))
-        await process.spawn("a", "charge")
-        assert (await process.sessions["a"].result()).reason == "journal"
-        with pytest.raises(ConfigError, match="there is no session"):
-            await process.send("a")
+        with pytest.raises(JournalError, match="the disk is full"):
+            await process.spawn("a", "charge")
+        assert await process.supervisor.get("a") is None
 
     assert simulate(story).results["a"][0].content == "plan a charge"

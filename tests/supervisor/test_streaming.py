@@ -7,7 +7,7 @@ import trio
 
 from creche.agents import Agent, Chunk, Message, ProviderError, provider_for
 from creche.agents.testing import ScriptedModel, call
-from creche.supervisor import Limits, RetryPolicy, events, open_supervisor
+from creche.supervisor import Limits, RateLimit, RetryPolicy, events, open_supervisor
 from support import http, serving, sse
 
 
@@ -124,3 +124,45 @@ async def test_success_logs_nothing_and_a_tools_own_logs_carry_the_session(autoj
             await supervisor.run(Agent(ScriptedModel([call("note"), "ok"]), tools=[note]), "go", id="s")
             structlog.get_logger().info("after")
     assert [(log["event"], log.get("session_id")) for log in logs] == [("mine", "s"), ("after", None)]
+
+
+async def test_a_stuck_callback_holds_no_place_at_the_gate_and_is_not_the_models_time(autojump_clock):
+    agent, texts = adder(), []
+
+    async def slow(chunk):
+        await trio.sleep(100)
+        texts.append(chunk.text)
+
+    options = {"rate_limits": RateLimit(max_concurrency=1), "limits": Limits(model_timeout=5)}
+    async with open_supervisor(**options) as supervisor:
+        session = await supervisor.spawn(agent, "go", on_chunk=slow)
+        await trio.sleep(1)
+        assert (await supervisor.run(agent, "go")).elapsed == 0
+        assert (await session.result()).output == "It is 3."
+    assert "".join(texts) == 'add{"a":1,"b":2}It is 3.'
+
+
+async def test_a_slow_hook_hears_of_the_end_in_full_and_holds_up_no_stream(autojump_clock):
+    saved = []
+
+    async def save(event):
+        if isinstance(event, events.RunEnded):
+            await trio.sleep(60)
+            saved.append(event.result.output)
+
+    async with open_supervisor(on_event=save) as supervisor:
+        async with (await supervisor.create(adder())).stream("go") as stream:
+            assert [event async for event in stream][-1].result.output == "It is 3."
+        assert trio.current_time() == 0
+    assert saved == ["It is 3."]
+
+
+async def test_a_stuck_hook_does_not_hold_up_a_drain_for_long(autojump_clock):
+    async def stuck(event):
+        if isinstance(event, events.RunEnded):
+            await trio.sleep_forever()
+
+    async with open_supervisor(on_event=stuck) as supervisor:
+        await supervisor.spawn(adder(), "go")
+        await supervisor.drain(5)
+    assert trio.current_time() == 15

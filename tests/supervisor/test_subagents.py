@@ -162,3 +162,14 @@ async def test_a_chain_raises_what_it_cannot_answer(autojump_clock):
             await chain.invoke({"question": "?"})
         with pytest.raises(RunError, match="refused"):
             await chain.invoke({"input": "?"})
+
+
+async def test_a_child_that_fails_with_its_parents_endpoint_goes_on_when_the_parent_does(autojump_clock):
+    quota = ProviderError("spent", status=402)
+    model = ScriptedModel([call("child", task="work"), call("wait", seconds=1), quota, "child done", "done"])
+    parent = Agent(model, tools=[subagent(Agent(model, name="child", tools=[wait]))])
+    async with open_supervisor() as supervisor:
+        failed = await supervisor.run(parent, "go", id="p")
+        assert (failed.status, failed.reason, failed.error) == ("failed", "quota", quota)
+        result = await supervisor.run(parent, "go", id="p")
+    assert [message.content for message in result.conversation[2:]] == ["child done", "done"]

@@ -93,8 +93,9 @@ async def fill(journal, copy):
         await claim.release(e.SUSPENDED)
 
     async with open_supervisor(journal=journal) as it:
-        await it.decide("approved:0", Allow({"amount": 10}))
-        await it.decide("denied:0", Deny("too much"))
+        ids = {approval.session_id: approval.id for approval in await it.approvals()}
+        await it.decide(ids["approved"], Allow({"amount": 10}))
+        await it.decide(ids["denied"], Deny("too much"))
         await it.spawn(agent(call("ship")), "Pay", id="killed")
         await trio.sleep(1)
         with (

@@ -70,7 +70,7 @@ async def test_its_results_are_read(journal):
     assert [message.content for message in completed.conversation[4:]] == ["Paid", "Thanks", "Welcome"]
     assert typed.output == {"total": 3}
     assert (failed.reason, failed.error.status, str(failed.error)) == ("auth", 401, "bad key")
-    assert approvals == {"waiting:0": {"amount": 100}, f"{CHILD}:0": {"amount": 9}}
+    assert approvals == {"waiting:0-203b9f": {"amount": 100}, f"{CHILD}:0": {"amount": 9}}
 
 
 @pytest.mark.parametrize(
