@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from . import events
     from ._chains import Chain, ConversationalChain, SequentialChain
     from ._errors import Closed, JournalError, RunError, SessionBusy
+    from ._gate import GateStatistics
     from ._limits import Budget, Limits, Price, RateLimit
     from ._options import Job, Outgoing
     from ._permissions import Allow, Ask, Deny, PermissionRequest, Rules
@@ -48,6 +49,7 @@ __all__ = [
     "ConversationalChain",
     "Deny",
     "Failure",
+    "GateStatistics",
     "GiveUp",
     "Job",
     "JournalError",

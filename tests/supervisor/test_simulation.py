@@ -7,7 +7,7 @@ import trio
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from creche.agents import ConfigError
+from creche.supervisor import JournalError
 from simulation import FAULTS, TOOLS, simulate
 
 STORIES = int(os.environ.get("CRECHE_STORIES", 0))

@@ -1,6 +1,7 @@
 """`creche batch`, and the commands that work on its journal."""
 
 import json
+import re
 import shlex
 import signal
 import threading
@@ -206,7 +207,7 @@ def test_approvals_are_listed_edited_denied_and_final(creche, model):
     prepare(creche, 3, ASKING)
     model.reply = pays_once
     creche(*BATCH, status=3)
-    assert 'r1:0  pay {"order": "1", "amount": 500}' in creche("ls").stdout
+    assert re.search(r'r1:0-\w{6}  pay {"order": "1", "amount": 500}', creche("ls").stdout)
     assert "did you mean 'amount'" in creche("approve", "r0", "--set", "amont=1", status=2).stderr
     assert "do not fit" in creche("approve", "r0", "--set", "amount=lots", status=2).stderr
     assert "no session 'r9'" in creche("approve", "r0", "r9", status=2).stderr

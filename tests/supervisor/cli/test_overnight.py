@@ -30,6 +30,11 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
+def unrandom(text):
+    """Without the ends of approvals' ids."""
+    return re.sub(r"-[0-9a-f]{6}\b", "", text)
+
+
 def test_the_story(creche, model):
     shutil.copytree(DOCS / "examples" / "overnight", creche.folder, dirs_exist_ok=True)
     model.reply, screen, calls = clerk, "", []
@@ -40,7 +45,7 @@ def test_the_story(creche, model):
         calls.append(len(model.requests))
     assert calls == [0, 3, *[13] * 6, 16]
     for line in "".join(blocks("overnight.md", "text")).splitlines():
-        assert line in screen.splitlines()
+        assert unrandom(line) in unrandom(screen).splitlines()
     assert sorted(creche.lines("refunds.log")) == ["A17 24.0", "B20 480.0", "D44 200.0"]
     rows = creche.results("results.csv")
     assert [float(row["output.refunded"]) for row in rows.values()] == [24, 480, 0, 200, 0]
