@@ -1,5 +1,7 @@
 """What an agent is, and what one step does."""
 
+from typing import TYPE_CHECKING
+
 from ._agent import Agent
 from ._errors import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout
 from ._messages import Message, ToolCall, Usage, VendorState
@@ -8,7 +10,19 @@ from ._signature import ToolContext
 from ._step import Step, call_model, execute_step, run_tools
 from ._tools import Tool, tool
 from .providers import provider_for
-from .providers._react import TextReAct
+
+if TYPE_CHECKING:
+    from .providers._react import TextReAct
+else:
+
+    def __getattr__(name: str) -> object:
+        """Few programs need the ReAct parser, so it loads when it is first named."""
+        if name != "TextReAct":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .providers._react import TextReAct
+
+        return TextReAct
+
 
 __all__ = [
     "Agent",

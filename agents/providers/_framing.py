@@ -61,6 +61,10 @@ class ServerSentEvents(Lines):
 
     def feed(self, data: bytes) -> list[bytes]:
         events: list[bytes] = []
+        is_lone_event = data.startswith(b"data: {") and data.find(b"\n") == len(data) - 2 and data[-1] == 10
+        if is_lone_event and not (self._partial or self._data or self._after_cr or b"\r" in data):
+            check_size(len(data))
+            return [data[6:].rstrip()]  # The usual read of a live stream.
         for line in self._lines(data):
             if line.startswith(b"data:"):
                 self._data += line[5:] + b"\n"
