@@ -22,6 +22,9 @@ NO_ANSWER = {
 }
 """The stop reasons after which a reply without tool calls fails its run."""
 
+# Vendors' own words, which a user's provider may pass on. Unknown, they would count as a whole answer.
+_SYNONYMS = {"max_tokens": "length", "max_output_tokens": "length", "content_filter": "refusal"}
+
 
 def request_for(agent: Agent, info: ModelInfo, conversation: Sequence[Message], *, first: bool) -> Request:
     """What to ask the model. A tool is forced only on a run's `first` call, or it could never answer."""
@@ -51,6 +54,8 @@ def settle(agent: Agent, reply: Reply) -> Reply:
         raise ConfigError(
             f"a provider's complete must return Reply(Message(...)), not {type(reply).__name__}"
         )
+    if reply.stop_reason in _SYNONYMS:
+        reply = attrs.evolve(reply, stop_reason=_SYNONYMS[reply.stop_reason])
     message, stop = reply.message, reply.stop_reason
     if message.tool_calls and stop == "refusal":
         return attrs.evolve(reply, message=attrs.evolve(message, tool_calls=(), state=None))

@@ -58,13 +58,7 @@ class Fleet:
 
     @trio.lowlevel.enable_ki_protection
     async def run(
-        self,
-        session: SessionState,
-        plan: Plan,
-        opening: Opening,
-        parent: Runner | None = None,
-        *,
-        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+        self, session: SessionState, plan: Plan, opening: Opening, parent: Runner | None = None
     ) -> Result:
         """Run a session in this task until it ends or pauses, unless its last result stands."""
         if not parent and opening.kind != "resume":
@@ -76,18 +70,21 @@ class Fleet:
             if runner.result:
                 session.record, output = runner.record, output_of(plan.agent)
                 return result_of(runner.record, output=output, error=runner.error, index=session.index)
-        return await self._execute(self._enrol(session, plan, opening, parent), task_status)
+        return await self._execute(self._enrol(session, plan, opening, parent))
 
     async def spawn(self, session: SessionState, plan: Plan, opening: Opening) -> Result | None:
         """As `run`, in a task of its own. It returns once the run is recorded, or with a standing result."""
 
+        @trio.lowlevel.enable_ki_protection
         async def run(task_status: trio.TaskStatus[Result | None]) -> None:
-            result = await self.run(session, plan, opening, task_status=task_status)
+            result = None
+            if not self._runner_to_join(session, opening):
+                result = await self._execute(self._enrol(session, plan, opening, None), task_status)
             with contextlib.suppress(RuntimeError):  # It has said that it started.
                 task_status.started(result)
 
         self.check_open()
-        return None if self._runner_to_join(session, opening) else await self.nursery.start(run)
+        return await self._standing_result(session, plan, opening, None) or await self.nursery.start(run)
 
     async def wake(self, id: str) -> None:
         """Resume the parked session that waits on session `id`, if it has all its answers."""
@@ -96,9 +93,12 @@ class Fleet:
             record = await self.journal.read(session.id)
             if record and await awaits_people(self.journal, record):
                 return
-            if self.parking.by_asker.get(id) is parked and not self.closed and session.id not in self.live:
+            if self.parking.by_asker.get(id) is not parked or self.closed or session.id in self.live:
+                return
+            self.parking.remove(session.id)
+            # Otherwise another process has resumed, cancelled or forgotten it.
+            if record and record.run.ended and record.run.ended.status == "waiting":
                 runner = self._enrol(session, plan, Opening("resume"), None)
-                self.parking.remove(session.id)
                 context.run(self.nursery.start_soon, self._resume, runner)
 
     def let_go(self, runner: Runner) -> None:
@@ -109,6 +109,7 @@ class Fleet:
                 stream.end(runner.result and RunEnded(session_id=runner.id, result=runner.result))
             if runner.result:
                 self._note(runner.session, runner.plan, runner.opening, runner.parent, runner.result)
+            self._on_post(runner.id)  # An answer may have come meanwhile, or a parent may wait for this.
 
     def check_open(self) -> None:
         if self.closed:
@@ -144,7 +145,10 @@ class Fleet:
         if opening.entries(record) is None or await awaits_people(self.journal, record):
             session.record = record
             result = result_of(record, output=output_of(plan.agent), index=session.index)
-            self._note(session, plan, opening, parent, result)
+            if result.status != "waiting" or session.id not in self.parking.by_asker:  # It keeps its options.
+                self._note(session, plan, opening, parent, result)
+                if not parent:
+                    self._on_post(session.id)
             return result
         return None
 
@@ -164,7 +168,9 @@ class Fleet:
         self._unfinished.add(runner)
         return runner
 
-    async def _execute(self, runner: Runner, task_status: trio.TaskStatus[None]) -> Result:
+    async def _execute(
+        self, runner: Runner, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> Result:
         try:
             return await runner.execute(task_status)
         finally:
@@ -175,7 +181,7 @@ class Fleet:
     @trio.lowlevel.enable_ki_protection
     async def _resume(self, runner: Runner) -> None:
         with _logged(runner.id), contextlib.suppress(SessionBusy):  # Another process got there first.
-            await self._execute(runner, trio.TASK_STATUS_IGNORED)
+            await self._execute(runner)
 
     def _note(
         self, session: SessionState, plan: Plan, opening: Opening, parent: Runner | None, result: Result
@@ -183,7 +189,6 @@ class Fleet:
         """Park the session if it waits, unless its parent, its caller or Temporal will resume it."""
         if result.status == "waiting" and not (parent or opening.kind == "step" or self.lease):
             self.parking.add(session, plan, result)
-            self._on_post(session.id)  # An answer may have come while it was parking.
         else:
             self.parking.remove(session.id)
 

@@ -124,25 +124,34 @@ class Runner:
 
     async def execute(self, task_status: trio.TaskStatus[None]) -> Result:
         """Raises only before the run is recorded. If the caller is cancelled, the session is suspended."""
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as context, contextlib.ExitStack() as held:
             await self._wait_for_place(held)
             if standing := await self._open():
                 return standing
-            held.callback(current_session.reset, current_session.set(self.id))
-            held.callback(_log.bind(self.id))
+            context.callback(current_session.reset, current_session.set(self.id))
+            context.callback(_log.bind(self.id))
             try:
                 if task_status is not trio.TASK_STATUS_IGNORED or self.opening.worker:
                     await self.claim.flush()  # A worker is counted, should the session then kill it.
                     task_status.started()
-                with self._scope, contextlib.ExitStack() as running:
-                    await self._wait_for_slot(running)
+                with self._contained(), self._scope:
+                    await self._wait_for_slot(held)
                     await self._supervise()
                 if self._scope.cancelled_caught:
                     self._ending = self._ending or e.Ended("limited", "run_timeout")
             finally:
+                held.close()  # First, since a hook that hears of the end may want a place for more work.
                 await self._finish()
         assert self.result
         return self.result
+
+    @contextlib.contextmanager
+    def _contained(self) -> Generator[None]:
+        """Users' code may raise as it is cancelled, in a group that passes every `except Exception`."""
+        try:
+            yield
+        except* Exception as group:
+            _log.warn("session.cleanup_failed", session_id=self.id, traceback=_log.trace(group))
 
     async def _wait_for_place(self, held: contextlib.ExitStack) -> None:
         if self.parent or self.opening.kind == "resume":
@@ -179,12 +188,12 @@ class Runner:
             session.plan = self.plan
         return None
 
-    async def _wait_for_slot(self, running: contextlib.ExitStack) -> None:
+    async def _wait_for_slot(self, held: contextlib.ExitStack) -> None:
         if self.parent or self._ending or verdict(self.record, self.plan.limits):
             await trio.lowlevel.checkpoint()
         else:
             await self.fleet.slots.acquire(self.session.rank, self.choices[0].gate)
-            running.callback(self.fleet.slots.release)
+            held.callback(self.fleet.slots.release)
         self.clock.start((self.plan.limits.run_timeout or math.inf) - self.record.run.worked)
         await self.listeners.run_started(self.parent and self.parent.id)
 
@@ -246,6 +255,9 @@ class Runner:
         self.fleet.ledger.count_end(self.result)
         self.fleet.let_go(self)
         if self.listeners.want_the_end(self.result):
-            grace = _LAST_WORDS if was_cut_short else math.inf
-            with trio.move_on_after(grace, shield=was_cut_short) as self._scope:
+            stopping = (
+                was_cut_short or self._scope.cancel_called or trio.current_effective_deadline() == -math.inf
+            )
+            self._scope = trio.move_on_after(_LAST_WORDS if stopping else math.inf, shield=stopping)
+            with self._contained(), self._scope:
                 await self.listeners.run_ended(self.result, quiet=self.fleet.lease is not None)

@@ -22,6 +22,7 @@ from ._store import Loaded, Posted, Store, Write, encode
 
 POLL = 0.4
 """Seconds between looks for posts from other processes."""
+_SWEEP = 10  # Polls between looks for parked sessions that another process has dealt with.
 
 _I = TypeVar("_I")
 _O = TypeVar("_O")
@@ -54,6 +55,7 @@ class DurableJournal:
         self._claims: dict[str, DurableClaim | None] = {}
         self._turn, self._idle, self._closed = _Turn(), trio.CancelScope(), trio.Event()
         self._closing, self._next_poll, self._seen = False, 0.0, set[int]()
+        self._polls = 0
         self._thread = trio.CapacityLimiter(1)  # Its own, since tools may be holding all of Trio's.
 
     def watch(self, on_post: Callable[[str], None], parked: Collection[str]) -> None:
@@ -155,6 +157,8 @@ class DurableJournal:
         turn.asked[self.store.write] = [claim.take_write() for claim in turn.writers]
         if polling := trio.current_time() >= self._poll_at():
             turn.asked[self.store.untaken] = [bool(self._parked)]
+            self._polls += 1
+            turn.asked[self.store.still_waiting] = [] if self._polls % _SWEEP else list(self._parked)
         if not any(turn.asked.values()):
             return
         # A run's end must see the posts of its turn, and a claim or a read must see all three.
@@ -166,6 +170,9 @@ class DurableJournal:
             self._next_poll = trio.current_time() + POLL
             if not isinstance(found := turn.answer(self.store.untaken, 0), Exception):
                 self._announce(*found)
+            for index, id in enumerate(turn.asked[self.store.still_waiting]):
+                if turn.answer(self.store.still_waiting, index) is False:
+                    self._on_post(id)
         turn.done.set()
 
     def _poll_at(self) -> float:

@@ -215,6 +215,10 @@ class Store:
         rows = self._db.transact(lambda: self._db.execute(sql, (self._runner,)), write=False)
         return [(_posted(rows)[0], self.unheard() if any_parked[0] else {})]
 
+    def still_waiting(self, ids: list[str]) -> list[bool | Exception]:
+        statuses = self.statuses(ids)
+        return [statuses.get(id) == "waiting" for id in ids]
+
     def forget(self, ids: list[str]) -> list[Exception | None]:
         def work() -> list[Exception | None]:
             others = self._running_elsewhere(self._lock(ids))

@@ -278,3 +278,36 @@ for _ in range(100):
 def test_ctrl_c_ends_a_busy_fleet_wherever_it_lands():
     done = subprocess.run([sys.executable, "-c", CTRL_C], capture_output=True, text=True, timeout=120)
     assert done.stdout == "interrupted\n" * 100, done.stderr
+
+
+async def test_a_tool_that_raises_as_it_is_cancelled_harms_no_other_session(agent, autojump_clock):
+    async def messy() -> None:
+        """Fail to clean up."""
+
+        async def child():
+            try:
+                await trio.sleep_forever()
+            finally:
+                raise OSError("cleanup failed")
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(child)
+            await trio.sleep_forever()
+
+    async with open_supervisor() as supervisor:
+        bystander = await supervisor.spawn(agent, "a:10")
+        session = await supervisor.spawn(Agent(ScriptedModel([call("messy")]), tools=[messy]), "go")
+        await trio.sleep(1)
+        await session.cancel()
+    assert [(await each.result()).status for each in (session, bystander)] == ["cancelled", "completed"]
+
+
+async def test_a_hook_may_spawn_a_follow_up_while_the_queue_is_full(agent, autojump_clock):
+    async def follow_up(event):
+        if isinstance(event, events.RunEnded) and event.result.output == "first":
+            await supervisor.spawn(agent, "second")
+
+    async with open_supervisor(max_sessions=2, max_queued=2, on_event=follow_up) as supervisor:
+        for _ in range(20):
+            await supervisor.spawn(agent, "first")
+    assert prompts(agent).count("second") == 20

@@ -270,3 +270,26 @@ async def test_a_parked_session_wakes_though_another_supervisor_ran_it_last(agen
         while (await session.result()).status != "completed":
             await trio.sleep(0.05)
     assert ran == [(20, 1)]
+
+
+async def test_looking_at_a_parked_session_leaves_it_parked_with_its_options(agent_for, autojump_clock):
+    agent = agent_for(call("add", a=20))
+    async with open_supervisor(permission=ask_above_10) as supervisor:
+        waiting = await supervisor.run(agent, "go", id="s", max_iterations=1)
+        session = await supervisor.create(agent, id="s")
+        await supervisor.run(agent, id="s")
+        await session.step()
+        await supervisor.decide(waiting.approvals[0].id, Allow())
+        assert (await session.result()).reason == "max_iterations"
+
+
+async def test_a_parked_session_that_another_supervisor_forgets_is_let_go(agent_for, tmp_path):
+    options = {"permission": ask_above_10, "journal": tmp_path / "runs.db"}
+    async with open_supervisor(**options) as first, open_supervisor(**options) as second:
+        await first.run(agent_for(call("add", a=20)), "go", id="s")
+        await trio.sleep(0.1)
+        assert first.statistics().waiting == 1
+        await second.forget("s")
+        with trio.fail_after(60):
+            while first.statistics().waiting:
+                await trio.sleep(0.1)

@@ -101,7 +101,12 @@ async def test_a_typed_answer_that_does_not_fit_goes_back_to_the_model(autojump_
 
 @pytest.mark.parametrize(
     ("text", "stop", "reason"),
-    [("Fi", "length", "length"), ("No", "refusal", "refusal"), (" ", "stop", "empty")],
+    [
+        ("Fi", "length", "length"),
+        ("Fi", "max_tokens", "length"),
+        ("No", "refusal", "refusal"),
+        (" ", "stop", "empty"),
+    ],
 )
 async def test_a_reply_that_is_no_answer_fails_the_run_and_can_be_tried_again(
     text, stop, reason, autojump_clock

@@ -173,3 +173,14 @@ async def test_a_child_that_fails_with_its_parents_endpoint_goes_on_when_the_par
         assert (failed.status, failed.reason, failed.error) == ("failed", "quota", quota)
         result = await supervisor.run(parent, "go", id="p")
     assert [message.content for message in result.conversation[2:]] == ["child done", "done"]
+
+
+async def test_cancelling_a_waiting_child_lets_its_parent_go_on(autojump_clock):
+    child = child_that_waits(1)
+    async with open_supervisor(permission=Rules(ask="wait", allow="*")) as supervisor:
+        session = await supervisor.spawn(parent_of(child), "go")
+        (approval,) = (await session.result()).approvals
+        await trio.sleep(1)
+        await (await supervisor.create(child, id=approval.session_id)).cancel()
+        await trio.sleep(5)
+        assert "cancelled" in (await session.result()).output
