@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Generator, Sequence
 
+import attrs
 import trio
 
 from ..agents import CrecheError
@@ -68,8 +69,9 @@ class Fleet:
         while runner := self._runner_to_join(session, opening):
             await runner.done.wait()
             if runner.result:
-                session.record, output = runner.record, output_of(plan.agent)
-                return result_of(runner.record, output=output, error=runner.error, index=session.index)
+                session.record = runner.record
+                is_as_wanted = runner.result.index == session.index
+                return runner.result if is_as_wanted else attrs.evolve(runner.result, index=session.index)
         return await self._execute(self._enrol(session, plan, opening, parent))
 
     async def spawn(self, session: SessionState, plan: Plan, opening: Opening) -> Result | None:

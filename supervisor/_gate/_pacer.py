@@ -21,8 +21,8 @@ _RECENT = 40  # The latest sends, by which an unpaced endpoint is judged.
 _STRAY = 0.15  # The share of them that may be refused without starting to pace.
 _TOLERATED = 0.03  # The same for cutting the rate, once paced.
 _RAISES = (0.01, 0.015, 0.02, 0.02, 0.03, 0.03, 0.05, 0.05, 0.1, 0.1, 0.15, 0.15, 0.2, 0.3, 0.5, 1.0)
-_CUTS = (0.06, 0.1, 0.2, 0.35, 0.5)
-_SLOWEST = 0.1
+_CUTS = (0.06, 0.1, 0.2, 0.35, 0.5)  # Both are shares of the rate, by how many went the same way before.
+_SLOWEST = 0.1  # Requests a second, below which no cut goes.
 _FORGET = 120  # Seconds of disuse after which pacing ends.
 
 
@@ -57,9 +57,11 @@ class Pacer:
     _old_news: int = 0
     """Requests up to this number were sent before the last cut."""
     _window: _Count = attrs.Factory(_Count)
+    """Since the endpoint last reopened, or while unpaced, over the last second or two."""
     _window_ends: bool = False
     _round: _Count = attrs.Factory(_Count)
     _descent: _Count = attrs.Factory(_Count)
+    """Since the latest cuts began."""
     _top: float = 0
     """The rate from which the latest cuts began."""
     _raises: int = 0
