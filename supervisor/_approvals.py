@@ -29,6 +29,14 @@ async def awaits_people(journal: Journal, record: Record) -> bool:
     return any(asker and (call := asker.calls.get(at)) and call.is_waiting for asker, at in asked)
 
 
+async def root_of(journal: Journal, id: str) -> Record | None:
+    """The session at the top of session `id`'s tree: itself, unless it is a subagent's."""
+    record = await journal.read(id)
+    while record and record.opened and record.opened.parent:
+        record = await journal.read(record.opened.parent)
+    return record
+
+
 async def record_decision(journal: Journal, id: str, decision: Allow | Deny) -> str:
     """Record a person's answer, and return its session's id. Raises `ConfigError`."""
     if not isinstance(decision, (Allow, Deny)):  # pyright: ignore[reportUnnecessaryIsInstance]
@@ -51,13 +59,8 @@ async def record_decision(journal: Journal, id: str, decision: Allow | Deny) -> 
         standing = await journal.post(session_id, answer)
     assert isinstance(standing, e.Decided)
     if (standing.allowed, standing.arguments) != (answer.allowed, answer.arguments):
-        was = (
-            "denied"
-            if not standing.allowed
-            else "allowed"
-            if answer.allowed is False
-            else "allowed otherwise"
-        )
+        was = "allowed otherwise" if answer.allowed else "allowed"
+        was = was if standing.allowed else "denied"
         raise ConfigError(f"approval {id!r} was already {was}, and an answer cannot be changed")
     return session_id
 

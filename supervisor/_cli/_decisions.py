@@ -8,7 +8,7 @@ from ...agents import ConfigError
 from ...agents._checks import suggest
 from ...agents._json import Json, Object, is_object, loads
 from .. import Allow, Deny
-from .._approvals import record_decision
+from .._approvals import record_decision, root_of
 from .._entries import Asked
 from .._journal import Journal, open_journal
 from .._record import Record
@@ -26,9 +26,8 @@ async def answer(
         found = [await _find(journal, id) for id in ids]  # All first, so that a typo answers none.
         for named, (record, position) in zip(ids, found, strict=True):
             id, call = approval_id(record, position), record.calls.get(position)
-            id = (
-                named if named.startswith(f"{record.id}:{position}-") else id
-            )  # A person may leave its end off.
+            if named.startswith(f"{record.id}:{position}-"):  # Its end may be left off, but not be wrong.
+                id = named
             asked = call and call.asked
             if settings and not asked:
                 raise ConfigError(f"no approval {id!r} is pending, so there is nothing to edit")
@@ -38,19 +37,13 @@ async def answer(
             shown = asked and (asked.call if edit is None else attrs.evolve(asked.call, arguments=edit))
             verb = "Denied" if isinstance(final, Deny) else "Approved"
             out(f"{verb} {one_line(id, 600)} {call_text(shown) if shown else ''}".rstrip())
-        on_cluster = all([await _is_placed(journal, record) for record, _ in found])
-    if on_cluster:
+        roots = [await root_of(journal, record.id) for record, _ in found]
+    if all(root and root.placed for root in roots):
         say("The cluster's workers take it from here.")
     elif read_status(location):
         say("The running batch takes it from here.")
     else:
         say("To go on, run its command again.")
-
-
-async def _is_placed(journal: Journal, record: Record | None) -> bool:
-    while record and record.opened and record.opened.parent:
-        record = await journal.read(record.opened.parent)
-    return bool(record and record.placed)
 
 
 def whole_arguments(text: str) -> Object:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 import trio
 
 from ...agents import ConfigError, Message, ToolCall
-from ...agents._json import Object, plain
+from ...agents._json import Object, clean, plain
 from .. import Approval
 from .._journal import Journal, Summary, open_journal
 from .._journal._durable import DurableJournal
@@ -102,7 +102,7 @@ async def read_session(journal: Journal, id: str) -> Record:
     """The session that `id` names, itself or as one of its approvals. Raises `ConfigError`."""
     session_id, position = split_approval_id(id)
     for each in (id, session_id) if position >= 0 else (id,):
-        if each.encode(errors="replace").decode() == each and (record := await journal.read(each)):
+        if clean(each) == each and (record := await journal.read(each)):
             return record
     raise ConfigError(f"there is no session {id!r} in this journal; `creche ls` lists them")
 

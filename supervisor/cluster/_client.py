@@ -10,7 +10,7 @@ from ...agents._checks import check_number
 from ...agents._messages import Role
 from ...agents._nursery import open_plain_nursery
 from .. import _entries as e
-from .._approvals import pending_approvals, record_decision
+from .._approvals import pending_approvals, record_decision, root_of
 from .._ending import end_run
 from .._errors import ClusterError, SessionBusy
 from .._journal import open_journal
@@ -34,7 +34,7 @@ from .._record import Record
 from .._result import Approval, Result, result_of
 from .._state import checked_id, session_for
 from ._placement import place
-from ._records import check_url, is_due, root_of
+from ._records import check_url, is_due
 from ._temporal import Settings, Temporal, connect
 from ._watcher import Watcher
 

@@ -20,11 +20,3 @@ async def is_due(journal: Journal, record: Record) -> bool:
     if run.cancelling or run.ended is None or run.ended.reason == e.SUSPENDED.reason:
         return True
     return run.ended.status == "waiting" and not await awaits_people(journal, record)
-
-
-async def root_of(journal: Journal, id: str) -> Record | None:
-    """The session whose workflow runs session `id`: itself, unless it is a subagent's."""
-    record = await journal.read(id)
-    while record and record.opened and record.opened.parent:
-        record = await journal.read(record.opened.parent)
-    return record

@@ -20,6 +20,7 @@ from ...agents._checks import check_number, suggest
 from ...agents._errors import describe
 from ...agents._nursery import open_plain_nursery
 from .. import _entries as e
+from .._approvals import root_of
 from .._ending import end_run
 from .._errors import Closed, ClusterError, JournalError, SessionBusy
 from .._journal._durable import DurableJournal
@@ -31,7 +32,7 @@ from .._record import Record
 from .._state import session_for
 from .._supervisor import Supervisor, open_supervisor
 from ._placement import options_of
-from ._records import check_url, is_due, root_of
+from ._records import check_url, is_due
 from ._temporal import Settings, Temporal, connect
 from ._workflow import ACTIVITY, Outcome, SessionWorkflow, heartbeat_timeouts
 
