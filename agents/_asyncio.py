@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import sniffio
 import trio
 
+from ._interrupts import protected
+
 if TYPE_CHECKING:
     import asyncio
 
@@ -57,6 +59,7 @@ def _shuttles_for(loop: asyncio.AbstractEventLoop) -> tuple[_Shuttle, _Shuttle]:
     return known[1:]
 
 
+@protected
 async def in_asyncio(function: Callable[[], Awaitable[_T]]) -> _T:
     """Await `function()` on the host's loop, or else on a side loop that lasts as long as `trio.run`."""
     loop = host_loop.get() or _side_loop.get() or _start_side_loop()

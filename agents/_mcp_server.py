@@ -22,6 +22,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from ._errors import ConfigError, CrecheError, ToolError, describe
+from ._interrupts import protected, protected_block
 from ._json import Object
 
 _MAX_PAGES = 1000
@@ -160,7 +161,7 @@ class Server:
             "Its outcome is unknown: it may or may not have taken effect."
         )
 
-    @contextlib.asynccontextmanager
+    @protected_block
     async def _connected(self) -> AsyncGenerator[tuple[Client, Connection]]:
         """The live connection, or a new one. All who wait for it share one try."""
         if self._nursery.cancel_scope.cancel_called:
@@ -178,6 +179,7 @@ class Server:
         finally:
             connection.calls -= 1
 
+    @protected
     async def _hold(self, connection: Connection, pause: float) -> None:
         try:
             await trio.sleep(pause)

@@ -10,6 +10,7 @@ import trio
 from ._agent import Agent, providers_of, tools_of
 from ._errors import CrecheError, InvalidValue, ProviderError, ToolError, describe
 from ._hooks import Hook, call_hook
+from ._interrupts import protected
 from ._json import Object
 from ._messages import NO_USAGE, Message, ToolCall, Usage, as_messages, unanswered
 from ._model import Chunk, Reply, info_of
@@ -162,6 +163,7 @@ def failure(call: ToolCall, error: BaseException) -> Message:
     return call.result(f"Error: {describe(error)}", is_error=True)
 
 
+@protected
 async def concurrently(function: Callable[[_T], Awaitable[None]], items: Sequence[_T]) -> None:
     """Await `function` on every item at once. A lone item skips the cost of a nursery."""
     if len(items) == 1:

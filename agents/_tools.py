@@ -12,6 +12,7 @@ import trio
 from ._asyncio import host_loop, in_asyncio
 from ._checks import check_type, number, suggest
 from ._errors import ConfigError, InvalidValue, ToolError, ToolTimeout
+from ._interrupts import interruptible
 from ._json import Object, dumps, plain
 from ._messages import Encodable
 from ._schema import inline
@@ -106,6 +107,7 @@ class Tool(Encodable):
             keywords[self._context] = context
         return keywords
 
+    @interruptible
     async def _await(self, call: Callable[[], Any]) -> Any:
         if self.loop == "asyncio" or (self.loop is None and host_loop.get()):
             return await in_asyncio(call)

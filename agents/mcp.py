@@ -15,6 +15,7 @@ import httpx
 
 from ._checks import check_number, suggest
 from ._errors import ConfigError, ToolError
+from ._interrupts import protected_block
 from ._json import dumps
 from ._nursery import open_plain_nursery
 from ._threads import in_thread
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 __all__ = ["open_mcp_tools"]
 
 
-@contextlib.asynccontextmanager
+@protected_block
 async def open_mcp_tools(
     command: Sequence[str | os.PathLike[str]] | None = None,
     *,

@@ -10,6 +10,7 @@ import trio
 from ..agents import CrecheError
 from ..agents._agent import output_of
 from ..agents._hooks import Hook
+from ..agents._interrupts import protected
 from . import _entries as e
 from ._approvals import awaits_people
 from ._errors import Closed, SessionBusy
@@ -57,7 +58,7 @@ class Fleet:
         self._unfinished: set[Runner] = set()  # The live ones, and those whose listeners are still at work.
         journal.watch(self._on_post, self.parking.by_asker)
 
-    @trio.lowlevel.enable_ki_protection
+    @protected
     async def run(
         self, session: SessionState, plan: Plan, opening: Opening, parent: Runner | None = None
     ) -> Result:
@@ -74,10 +75,11 @@ class Fleet:
                 return runner.result if is_as_wanted else attrs.evolve(runner.result, index=session.index)
         return await self._execute(self._enrol(session, plan, opening, parent))
 
+    @protected
     async def spawn(self, session: SessionState, plan: Plan, opening: Opening) -> Result | None:
         """As `run`, in a task of its own. It returns once the run is recorded, or with a standing result."""
 
-        @trio.lowlevel.enable_ki_protection
+        @protected
         async def run(task_status: trio.TaskStatus[Result | None]) -> None:
             result = None
             if not self._runner_to_join(session, opening):
@@ -122,6 +124,7 @@ class Fleet:
             for runner in list(self._unfinished):
                 await runner.done.wait()
 
+    @protected
     async def drain(self, timeout: float | None) -> None:
         self.closed = True
         with trio.move_on_after(math.inf if timeout is None else timeout):
@@ -180,7 +183,7 @@ class Fleet:
             self._unfinished.remove(runner)
             runner.done.set()
 
-    @trio.lowlevel.enable_ki_protection
+    @protected
     async def _resume(self, runner: Runner) -> None:
         with _logged(runner.id), contextlib.suppress(SessionBusy):  # Another process got there first.
             await self._execute(runner)
@@ -195,6 +198,7 @@ class Fleet:
             self.parking.remove(session.id)
 
     def _on_post(self, id: str) -> None:
+        @protected
         async def wake() -> None:
             with _logged(id):
                 await self.wake(id)

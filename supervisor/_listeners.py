@@ -10,7 +10,8 @@ import trio
 
 from ..agents import Chunk, Message, ProviderError, Reply, Request, ToolCall
 from ..agents._errors import describe
-from ..agents._hooks import Hook, call_hook
+from ..agents._hooks import Hook, begin_hook, call_hook
+from ..agents._interrupts import protected
 from ..agents._json import Object, plain
 from ..agents._nursery import open_plain_nursery
 from . import events
@@ -75,6 +76,7 @@ class Listeners:
             self._phase = "thinking"
             self._call_soon("on_phase", self._plan.on_phase, "thinking")
 
+    @protected
     def chunk(self, chunk: Chunk) -> None:
         """Never waits, so that a slow callback holds up neither the model nor its gate."""
         self._shown = chunk.kind != "reset"
@@ -144,7 +146,7 @@ class Listeners:
         if self._backlog is not None:
             return self._backlog.append((name, hook, argument))
         try:
-            answer: Any = hook(argument)
+            answer = begin_hook(hook, argument)
         except Exception as error:
             return self._failed(name, error)
         if hasattr(answer, "__await__") and self._nursery:
@@ -152,6 +154,7 @@ class Listeners:
             self._nursery.start_soon(self._catch_up, name, answer)
         return None
 
+    @protected
     async def _catch_up(self, name: str, first: Awaitable[object]) -> None:
         await self._call(name, lambda _: first, None)
         while self._backlog:

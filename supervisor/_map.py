@@ -2,12 +2,21 @@
 
 import collections
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+)
 from typing import Self
 
 import trio
 
 from ..agents import ConfigError, CrecheError
+from ..agents._interrupts import interruptible, protected
 from ..agents._nursery import open_plain_nursery
 from ._errors import Closed, JournalError, SessionBusy
 from ._options import Input, Job
@@ -38,6 +47,7 @@ class Results:
     def __aiter__(self) -> Self:
         return self
 
+    @protected
     async def __anext__(self) -> Result:
         if self._delivered % _BURST:
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -54,6 +64,7 @@ class Results:
             self._feeder.unpark()
         return self._ready.popleft()
 
+    @protected
     async def feed(self, jobs: Jobs, nursery: trio.Nursery, is_closed: Callable[[], bool]) -> None:
         try:
             source = aiter(jobs) if isinstance(jobs, AsyncIterable) else iter(jobs)
@@ -62,8 +73,7 @@ class Results:
                     await self._feeder.park()
                 if is_closed():
                     return
-                job = await anext(source, _END) if isinstance(source, AsyncIterator) else next(source, _END)
-                if job is _END:
+                if (job := await _next_job(source)) is _END:
                     return
                 nursery.start_soon(self._do, job, self._started, next(ages))
                 self._started += 1
@@ -75,6 +85,7 @@ class Results:
             self._feeding = False
             self._readers.unpark_all()
 
+    @protected
     async def _do(self, given: Job | Input, index: int, age: int) -> None:
         job = None
         try:
@@ -97,6 +108,11 @@ async def open_results(
         nursery.start_soon(results.feed, jobs, nursery, is_closed)
         yield results
         nursery.cancel_scope.cancel()
+
+
+@interruptible
+async def _next_job(source: Iterator[Job | Input] | AsyncIterator[Job | Input]) -> Job | Input:
+    return await anext(source, _END) if isinstance(source, AsyncIterator) else next(source, _END)
 
 
 def check_jobs(jobs: object) -> None:

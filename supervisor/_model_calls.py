@@ -23,6 +23,7 @@ from ..agents import (
 )
 from ..agents._agent import providers_of
 from ..agents._hooks import call_hook
+from ..agents._interrupts import interruptible
 from ..agents._messages import as_messages
 from ..agents._model import info_of
 from ..agents._replies import request_for, settle
@@ -189,6 +190,7 @@ async def _attempt(runner: Runner, this: _Try, ticket: Ticket, messages: Sequenc
     raise outcome
 
 
+@interruptible
 async def _complete(runner: Runner, choice: Choice, request: Request) -> Reply:
     """One attempt, under `model_timeout` and, if it is streamed, `stall_timeout`."""
     limits, listeners, heard = runner.plan.limits, runner.listeners, trio.current_time()

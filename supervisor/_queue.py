@@ -107,7 +107,6 @@ class Slots:
         self.held += is_free
         return is_free
 
-    @trio.lowlevel.enable_ki_protection
     async def acquire(self, rank: Rank, lane: Hashable) -> None:
         """It first lets the other ready tasks queue too, so that rank decides and not the scheduler."""
         waiter = Waiter[None](rank)

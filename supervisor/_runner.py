@@ -197,7 +197,6 @@ class Runner:
         self.clock.start((self.plan.limits.run_timeout or math.inf) - self.record.run.worked)
         await self.listeners.run_started(self.parent and self.parent.id)
 
-    @trio.lowlevel.disable_ki_protection
     async def _supervise(self) -> None:
         """Restart the loop from the record when it crashes."""
         crashes, before, policy = 0, None, self.plan.policy
@@ -217,7 +216,6 @@ class Runner:
             await self.listeners.restarting(error, crashes, delay)
             await trio.sleep(delay)
 
-    @trio.lowlevel.enable_ki_protection
     async def _end(self, ending: e.Ended) -> None:
         """Record the end and set `result`, unless a last post keeps the run going."""
         output = output_of(self.plan.agent)

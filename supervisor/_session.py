@@ -1,6 +1,5 @@
 """A handle on one session."""
 
-import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any, Unpack
 
@@ -9,6 +8,7 @@ import trio
 
 from ..agents import ConfigError, Message, Step, Usage
 from ..agents._agent import output_of
+from ..agents._interrupts import protected, protected_block
 from ..agents._messages import Role
 from . import _entries as e
 from ._errors import JournalError, RunError, SessionBusy
@@ -48,6 +48,7 @@ class Session:
         runner = self._fleet.live.get(self.id)
         return (runner and runner.session.record) or self._state.record
 
+    @protected
     async def send(self, text: str, role: Role = "user") -> None:
         """Record mail, which is read before the next model call. It never starts an idle session."""
         mail, record = mail_of(text, role), self._record
@@ -71,7 +72,7 @@ class Session:
         await trio.lowlevel.checkpoint()
         return await self._fleet.run(self._state, plan, opening)
 
-    @contextlib.asynccontextmanager
+    @protected_block
     async def stream(
         self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
     ) -> AsyncGenerator[AsyncIterator[Event]]:
@@ -125,6 +126,7 @@ class Session:
             else:
                 raise ConfigError(f"session {self.id!r} has not run yet; call run() first")
 
+    @protected
     async def cancel(self) -> None:
         """End the unfinished run for good, and wait until it has ended. If there is none, do nothing."""
         fleet = self._fleet

@@ -1,6 +1,5 @@
 """The supervisor: the front door to a fleet."""
 
-import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import Any, Unpack
@@ -11,6 +10,7 @@ from ..agents import Agent, ConfigError
 from ..agents._agent import output_of
 from ..agents._checks import check_number
 from ..agents._hooks import Hook
+from ..agents._interrupts import protected, protected_block
 from ..agents._nursery import open_plain_nursery
 from ..agents._threads import abandoned_threads
 from ..agents.providers._connections import Connections
@@ -74,6 +74,7 @@ class Supervisor:
         await self._fleet.spawn(state, plan.with_options(job.options), _opening(job, job.options))
         return Session(self._fleet, state, plan)
 
+    @protected
     async def create(
         self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]
     ) -> Session:
@@ -90,7 +91,7 @@ class Supervisor:
         state.record, state.is_new = record, False
         return Session(self._fleet, state, plan)
 
-    @contextlib.asynccontextmanager
+    @protected_block
     async def map(
         self, agent: Agent, jobs: Jobs, **options: Unpack[JobOptions]
     ) -> AsyncGenerator[AsyncIterator[Result]]:
@@ -123,6 +124,7 @@ class Supervisor:
         await trio.lowlevel.checkpoint()
         return await pending_approvals(self._fleet.journal)
 
+    @protected
     async def decide(self, id: str, decision: Allow | Deny) -> None:
         """Answer an approval. The same answer again changes nothing; a different one raises `ConfigError`."""
         await trio.lowlevel.checkpoint()
@@ -139,12 +141,14 @@ class Supervisor:
             return None
         return result_of(record, output=agent and output_of(agent))
 
+    @protected
     async def forget(self, id: str | int) -> None:
         """Delete a session's record, and its subagents'. Raises `SessionBusy` while it runs."""
         await trio.lowlevel.checkpoint()
         await self._fleet.journal.forget(id := checked_id(id))
         self._fleet.parking.remove(id)
 
+    @protected
     async def drain(self, timeout: float | None = None) -> None:
         """Take no more work, wait up to `timeout` for what was taken, and suspend the rest.
 
@@ -196,7 +200,7 @@ def _opening(job: Job, options: Mapping[str, Any]) -> Opening:
     return Opening("job", job.input, options.get("rerun", False))
 
 
-@contextlib.asynccontextmanager
+@protected_block
 async def open_supervisor(
     *,
     max_sessions: int = 1000,

@@ -8,6 +8,7 @@ import attrs
 import trio
 
 from ..agents import Message, Tool, ToolContext, ToolError, Usage
+from ..agents._interrupts import protected
 from ..agents._json import Object, dumps
 from ..agents._messages import NO_USAGE
 from ..agents._step import TOOL_FAILURES, concurrently, failure, resolve
@@ -74,6 +75,7 @@ def _needs_hooks(pending: PendingCall) -> bool:
     return not (pending.asked or pending.started)
 
 
+@protected
 async def _decide(runner: Runner, ready: _Ready) -> None:
     pending, tool, arguments = ready
     call = attrs.evolve(pending.call, arguments=arguments)
@@ -103,6 +105,7 @@ async def _mark_started(runner: Runner, ready: list[_Ready]) -> None:
         raise
 
 
+@protected
 async def _run(runner: Runner, ready: _Ready) -> None:
     pending, tool, arguments = ready
     key, usage = runner.record.key_of(pending), NO_USAGE

@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from .._errors import ConfigError, ProviderError, describe
+from .._interrupts import protected
 from .._json import dumps, loads, too_deep
 from .._model import ModelInfo, OnChunk, Reply, Request
 from ._draft import Draft
@@ -49,6 +50,7 @@ class Endpoint:
     def __repr__(self) -> str:
         return f"provider_for({self.info.name!r})"
 
+    @protected
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
         try:
             body = dumps(merged(self._wire.body(request, stream=on_chunk is not None), request.extra))

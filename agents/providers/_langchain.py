@@ -10,6 +10,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 
 from .._asyncio import in_asyncio
 from .._errors import ProviderError, describe
+from .._interrupts import protected
 from .._json import Object, dumps, plain
 from .._messages import Message, ToolCall, Usage, VendorState
 from .._model import Chunk, ModelInfo, OnChunk, Reply, Request
@@ -47,6 +48,7 @@ class ChatModel:
     def __repr__(self) -> str:
         return f"from_chat_model({type(self._bare).__name__})"
 
+    @protected
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
         messages = [self._outgoing(message) for message in request.messages]
         given = {"temperature": request.temperature, "max_tokens": request.max_tokens}

@@ -6,6 +6,7 @@ import attrs
 import trio
 
 from ...agents import ModelInfo, Provider, ProviderError, Reply
+from ...agents._interrupts import protected
 from .._limits import RateLimit
 from .._log import warn
 from .._patience import Health
@@ -228,6 +229,7 @@ class Gate:
         if self._timer:
             self._timer.cancel()
 
+    @protected
     async def _release_in_turn(self) -> None:
         try:
             while self._queued:

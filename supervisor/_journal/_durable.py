@@ -13,6 +13,7 @@ import attrs
 import outcome
 import trio
 
+from ...agents._interrupts import protected
 from ...agents._json import dumps
 from .. import _entries as e
 from .._errors import JournalError, SessionBusy
@@ -133,6 +134,7 @@ class DurableJournal:
     def released(self, id: str) -> None:
         del self._claims[id]
 
+    @protected
     async def _ask(
         self, operation: Callable[[list[_I]], list[_O | Exception]], item: _I, shield: bool = False
     ) -> _O:
@@ -206,7 +208,6 @@ class DurableClaim:
         for posted in loaded.posts:
             self.take(posted)
 
-    @trio.lowlevel.enable_ki_protection
     def add(self, entry: e.Entry) -> None:
         data = encode(entry)
         self.record.apply(entry)
@@ -225,7 +226,6 @@ class DurableClaim:
             self._written = self._journal.write_soon(self)
             await self.flush()
 
-    @trio.lowlevel.enable_ki_protection
     async def release(self, ended: e.Ended | None = None) -> bool:
         self._releasing, self._ended = True, ended
         with trio.CancelScope(shield=True):

@@ -1,6 +1,7 @@
 """No journal: a record lives for as long as someone holds its session or its result."""
 
 import collections
+import functools
 import heapq
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -20,24 +21,24 @@ class MemoryJournal:
         """It also keeps `max_kept` that may yet be wanted: suspended, failed or approved ones."""
         self._max_kept = max_kept
         self._on_post: Callable[[str], None] = lambda id: None
-        self._records = weakref.WeakValueDictionary[str, Record]()
+        self._records = dict[str, weakref.ref[Record]]()
         self._kept = collections.OrderedDict[str, Record]()
 
     def watch(self, on_post: Callable[[str], None], parked: Collection[str]) -> None:
         self._on_post = on_post
 
     async def claim(self, id: str, *, take_over: bool = False) -> "_Claim":
-        record = self._records.get(id) or self._records.setdefault(id, Record(id))
+        record = self._find(id) or self._add(id)
         self._refuse_if_busy(record)
         record.busy = True
         self._kept.pop(id, None)
         return _Claim(record, self._keep)
 
     async def post(self, id: str, entry: e.Post) -> e.Post:
-        if (record := self._records.get(id)) is None:
+        if (record := self._find(id)) is None:
             if not isinstance(entry, e.Opened):
                 raise ConfigError(f"there is no session {id!r}; it may have been forgotten")
-            self._records[id] = self._opened_last = record = Record(id)  # Held until its creator reads it.
+            self._opened_last = record = self._add(id)  # Held until its creator reads it.
         if isinstance(entry, e.Decided) and entry.position in record.decisions:
             return record.decisions[entry.position]
         record.apply(entry)
@@ -45,14 +46,14 @@ class MemoryJournal:
         return entry
 
     async def read(self, id: str) -> Record | None:
-        record, self._opened_last = self._records.get(id), None
+        record, self._opened_last = self._find(id), None
         return record if record and record.opened else None
 
     async def read_many(self, ids: Sequence[str]) -> Sequence[Record | None]:
-        return [self._records.get(id) for id in ids]
+        return [self._find(id) for id in ids]
 
     async def forget(self, id: str) -> None:
-        if record := self._records.get(id):
+        if record := self._find(id):
             self._refuse_if_busy(record)
             del self._records[id]
             self._kept.pop(id, None)
@@ -63,9 +64,17 @@ class MemoryJournal:
     async def sessions(
         self, status: str | None = None, after: str = "", limit: int = 500
     ) -> Sequence[Summary]:
-        records = [record for record in list(self._records.values()) if record.id > after]
+        records = [record for id in list(self._records) if id > after and (record := self._find(id))]
         listed = (Summary(r.id, *(("running", None) if r.busy else listed_as(r)), None, 0) for r in records)
         return heapq.nsmallest(limit, (each for each in listed if status in (None, each.status)))
+
+    def _find(self, id: str) -> Record | None:
+        return (reference := self._records.get(id)) and reference()
+
+    def _add(self, id: str) -> Record:
+        # A `WeakValueDictionary` runs Python code as a record is freed, where a Ctrl-C would be lost.
+        self._records[id] = weakref.ref(record := Record(id), functools.partial(self._records.pop, id))
+        return record
 
     def _refuse_if_busy(self, record: Record) -> None:
         if record.busy:
@@ -83,7 +92,6 @@ class _Claim:
     record: Record
     _keep: Callable[[Record], None]
 
-    @trio.lowlevel.enable_ki_protection
     def add(self, entry: e.Entry) -> None:
         self.record.apply(entry)
 

@@ -7,6 +7,7 @@ from typing import Any, Unpack, cast
 from ...agents import Agent, ConfigError, Message
 from ...agents._agent import output_of
 from ...agents._checks import check_number
+from ...agents._interrupts import protected_block
 from ...agents._messages import Role
 from ...agents._nursery import open_plain_nursery
 from .. import _entries as e
@@ -66,7 +67,7 @@ class Cluster:
         job = Job(input, **options)
         return ClusterSession(self, await self._submit(agent, job.input, job.options), agent, job.options)
 
-    @contextlib.asynccontextmanager
+    @protected_block
     async def map(
         self, agent: Agent | str, jobs: Jobs, **options: Unpack[JobOptions]
     ) -> AsyncGenerator[AsyncIterator[Result]]:
@@ -196,7 +197,7 @@ class ClusterSession:
             await self.result()
 
 
-@contextlib.asynccontextmanager
+@protected_block
 async def open_cluster(
     *, journal: str, max_sessions: int = 1000, **settings: Unpack[Settings]
 ) -> AsyncGenerator[Cluster]:

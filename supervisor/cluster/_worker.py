@@ -18,6 +18,7 @@ from ...agents import Agent, ConfigError, CrecheError
 from ...agents._asyncio import in_asyncio
 from ...agents._checks import check_number, suggest
 from ...agents._errors import describe
+from ...agents._interrupts import protected, protected_block
 from ...agents._nursery import open_plain_nursery
 from .. import _entries as e
 from .._approvals import root_of
@@ -44,7 +45,7 @@ _POLLERS = 16
 _BEATS = 3  # In one heartbeat timeout. Each is a write for Temporal, for every running session.
 
 
-@contextlib.asynccontextmanager
+@protected_block
 async def open_worker(
     agents: Agent | Iterable[Agent],
     *,
@@ -306,6 +307,7 @@ class _Activities:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(call)
 
+    @protected
     async def _answer(
         self, id: str, task_token: bytes, answer: concurrent.futures.Future[Outcome], lost: trio.Event
     ) -> None:

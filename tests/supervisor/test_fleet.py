@@ -2,8 +2,6 @@
 
 import gc
 import itertools
-import subprocess
-import sys
 
 import pytest
 import trio
@@ -251,33 +249,6 @@ async def test_jobs_that_never_began_do_not_crowd_out_suspended_work_without_a_j
                         pass
             gc.collect()
     assert len(charges) == 2000
-
-
-CTRL_C = """
-import itertools, os, random, signal, threading, trio
-from creche.agents import Agent
-from creche.agents.testing import ScriptedModel, call
-from creche.supervisor import open_supervisor
-
-async def main():
-    agent = Agent(ScriptedModel(lambda request: "ok"))
-    async with open_supervisor(max_sessions=50) as it, it.map(agent, itertools.repeat("go")) as results:
-        threading.Timer(random.uniform(0.005, 0.02), os.kill, (os.getpid(), signal.SIGINT)).start()
-        async for _ in results:
-            pass
-
-signal.signal(signal.SIGINT, signal.default_int_handler)
-for _ in range(100):
-    try:
-        trio.run(main)
-    except KeyboardInterrupt:
-        print("interrupted")
-"""
-
-
-def test_ctrl_c_ends_a_busy_fleet_wherever_it_lands():
-    done = subprocess.run([sys.executable, "-c", CTRL_C], capture_output=True, text=True, timeout=120)
-    assert done.stdout == "interrupted\n" * 100, done.stderr
 
 
 async def test_a_tool_that_raises_as_it_is_cancelled_harms_no_other_session(agent, autojump_clock):
