@@ -1,6 +1,5 @@
 """Checks on the options that users set, with errors that say what to change."""
 
-import difflib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -40,5 +39,7 @@ def number(
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest known one, or else all of them."""
     names = sorted(known)
+    import difflib
+
     close = difflib.get_close_matches(word, names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(names) or '(none)'}"

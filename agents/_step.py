@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import attrs
 import trio
+from msgspec import Struct
 
 from ._agent import Agent, providers_of, tools_of
 from ._errors import CrecheError, InvalidValue, ProviderError, ToolError, describe
@@ -120,8 +121,7 @@ async def execute_step(
     )
 
 
-@attrs.define
-class _BareHalves:
+class _BareHalves(Struct):
     agent: Agent
     conversation: list[Message]
     on_chunk: Hook[Chunk, object] | None

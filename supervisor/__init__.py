@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from ._subagent import subagent
     from ._supervisor import Supervisor, open_supervisor
 else:
-    # The pools come last, since asyncio is slow to import.
+    # Those that most programs need come first. The pools come last, since asyncio is slow to import.
     _MODULES = (
-        "errors limits permissions options result retry statistics session subagent chains supervisor pools"
+        "errors limits permissions options result retry statistics session supervisor subagent chains pools"
     )
 
     def __getattr__(name: str) -> object:

@@ -2,12 +2,11 @@
 
 import math
 
-import attrs
 import trio
+from msgspec import Struct
 
 
-@attrs.define(eq=False)
-class Clock:
+class Clock(Struct, eq=False):
     """Cancels `scope` when the allowance is used. `with clock:` stops it, and its parent's, for a wait."""
 
     _scope: trio.CancelScope

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 import trio
+from msgspec import Struct
 
 from ..agents import Chunk, Message, ProviderError, Reply, Request, ToolCall
 from ..agents._errors import describe
@@ -23,8 +24,7 @@ from ._stream import EventStream
 _NOTHING = contextlib.nullcontext()
 
 
-@attrs.define(eq=False)
-class Listeners:
+class Listeners(Struct, eq=False):
     """One run's. Hooks and callbacks are awaited in its own task, so a slow one delays no other session."""
 
     _id: str

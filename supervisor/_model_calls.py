@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 import trio
+from msgspec import Struct
 
 from ..agents import (
     Agent,
@@ -43,8 +44,7 @@ _RECONSIDER = 2  # How often a call whose models are all down looks at them agai
 _SHUN = 60  # How long a run prefers its other models, after giving up on one.
 
 
-@attrs.define(eq=False)
-class Choice:
+class Choice(Struct, eq=False):
     """One of an agent's models, as one run has found it."""
 
     provider: Provider

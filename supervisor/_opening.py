@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import attrs
+from msgspec import Struct
 
 from ..agents import ConfigError, Message
 from ..agents._replies import NO_ANSWER
@@ -11,8 +11,7 @@ from . import _entries as e
 from ._record import Record
 
 
-@attrs.frozen
-class Opening:
+class Opening(Struct, frozen=True):
     """What a caller wants of a session.
 
     - `job`, for `run`, `spawn` and `map`: the same job again is never done twice.

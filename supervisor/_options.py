@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 import attrs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..agents import Agent, Chunk, ConfigError, Message
 from ..agents._agent import Model, ToolLike, providers_of
@@ -119,8 +121,7 @@ def check_hook(name: str, hook: object) -> None:
         raise ConfigError(f"{name} must be a function of one argument, not {hook!r}")
 
 
-@attrs.frozen(kw_only=True, eq=False)
-class Plan:
+class Plan(Struct, frozen=True, kw_only=True, eq=False):
     """Everything that governs one run."""
 
     agent: Agent
@@ -152,7 +153,7 @@ class Plan:
             if "max_iterations" in options:
                 limits = attrs.evolve(limits or self.limits, max_iterations=options["max_iterations"])
             replaces = self.replaces_system or "instructions" in options
-            plan = attrs.evolve(self, limits=limits or self.limits, replaces_system=replaces, **changes)
+            plan = replace(self, limits=limits or self.limits, replaces_system=replaces, **changes)
         providers_of(plan.agent)
         return plan
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-import attrs
+from msgspec import Struct
 
 from ._retry import RetryPolicy
 
@@ -18,8 +18,7 @@ class Health(NamedTuple):
     """Whether it has been tried, and has never accepted a connection."""
 
 
-@attrs.define
-class Patience:
+class Patience(Struct):
     policy: RetryPolicy
     attempt: int = 1
     since: float = math.inf

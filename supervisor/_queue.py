@@ -6,8 +6,8 @@ import heapq
 from collections.abc import Generator, Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import attrs
 import trio
+from msgspec import Struct, field
 
 _T = TypeVar("_T")
 
@@ -19,15 +19,14 @@ class Rank(NamedTuple):
     """Lower is older."""
 
 
-@attrs.define(eq=False)
-class Waiter(Generic[_T]):
+class Waiter(Struct, Generic[_T], eq=False):
     """A task's place in one or more queues. It leaves them all by being served or cancelled."""
 
     rank: Rank
     wish: Any = None
     gone: bool = False
-    _served: list[_T] = attrs.field(factory=list[Any], init=False)
-    _asleep: trio.lowlevel.Task | None = attrs.field(default=None, init=False)
+    _served: list[_T] = field(default_factory=list[Any])
+    _asleep: trio.lowlevel.Task | None = None
 
     def __lt__(self, other: "Waiter[_T]") -> bool:
         return self.rank.age < other.rank.age

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, assert_never
 
-import attrs
+from msgspec import Struct, field
 
 from ..agents import Message, ToolCall, Usage
 from ..agents._messages import NO_USAGE, unanswered
@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from ._state import SessionState
 
 
-@attrs.define(eq=False)
-class PendingCall:
+class PendingCall(Struct, eq=False):
     """A call of the last reply, while that reply still lacks a result."""
 
     position: int
@@ -48,8 +47,7 @@ class PendingCall:
         )
 
 
-@attrs.define(eq=False)
-class Run:
+class Run(Struct, eq=False):
     """The latest run. Run 0 is the time before the first."""
 
     number: int = 0
@@ -81,21 +79,20 @@ def is_pause(ended: e.Ended) -> bool:
     )
 
 
-@attrs.define(eq=False)
-class Record:
+class Record(Struct, eq=False, weakref=True):
     id: str
     opened: e.Opened | None = None
     placed: e.Placed | None = None
-    conversation: list[Message] = attrs.Factory(list[Message])
-    mail: list[Message] = attrs.Factory(list[Message])
-    calls: dict[int, PendingCall] = attrs.Factory(dict[int, PendingCall])
+    conversation: list[Message] = field(default_factory=list[Message])
+    mail: list[Message] = field(default_factory=list[Message])
+    calls: dict[int, PendingCall] = field(default_factory=dict[int, PendingCall])
     """By position. Their results join the conversation together, in call order."""
-    run: Run = attrs.Factory(Run)
+    run: Run = field(default_factory=Run)
     inputs: tuple[tuple[Message, ...], ...] = ()
     """The first and the latest."""
-    decisions: dict[int, e.Decided] = attrs.Factory(dict[int, e.Decided])
+    decisions: dict[int, e.Decided] = field(default_factory=dict[int, e.Decided])
     """What people decided, by position."""
-    spent: dict[str, Usage] = attrs.Factory(dict[str, Usage])
+    spent: dict[str, Usage] = field(default_factory=dict[str, Usage])
     """By model, in all its runs. What its children spent is in their own records."""
     children: tuple[str, ...] = ()
     busy: bool = False

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import attrs
+from msgspec import Struct
 
 from ..agents import ConfigError
 from ..agents._json import Object, clean, dumps, is_object, loads, too_deep
@@ -20,8 +20,7 @@ MAX_ID = 500
 ages = itertools.count()
 
 
-@attrs.define(eq=False)
-class SessionState:
+class SessionState(Struct, eq=False):
     id: str
     is_new: bool
     """Whether its id was made up just now, so that no journal can know it."""

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping
 
 import attrs
+from msgspec import Struct, field
 
 from ..agents import ConfigError, Usage
 from ..agents._messages import NO_USAGE
@@ -40,8 +41,7 @@ class Statistics:
     gates: tuple[GateStatistics, ...]
 
 
-@attrs.define
-class Ledger:
+class Ledger(Struct):
     """The running totals behind `Statistics` and the `Budget`. Pure: it is handed the time."""
 
     budget: Budget
@@ -51,9 +51,9 @@ class Ledger:
     cost: float = 0
     retries: int = 0
     restarts: int = 0
-    ended: collections.Counter[str] = attrs.Factory(collections.Counter[str])
-    _marks: collections.deque[tuple[float, int, int]] = attrs.Factory(
-        lambda: collections.deque[tuple[float, int, int]](maxlen=_WINDOW + 1)
+    ended: collections.Counter[str] = field(default_factory=collections.Counter[str])
+    _marks: collections.deque[tuple[float, int, int]] = field(
+        default_factory=lambda: collections.deque[tuple[float, int, int]](maxlen=_WINDOW + 1)
     )
 
     @property

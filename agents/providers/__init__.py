@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-import attrs
+from msgspec.structs import replace
 
 from .._checks import check_type, suggest
 from .._errors import ConfigError
@@ -84,7 +84,7 @@ def endpoint(
     url, login = _url(base_url, wire.path, vendor.base_url_variable)
     vendor = vendor.at(urlsplit(url).hostname or "", model)
     if (slots := os.environ.get(vendor.concurrency_variable, "").strip()).isdecimal():
-        vendor = attrs.evolve(vendor, max_concurrency=max(vendor.max_concurrency or 1, int(slots)))
+        vendor = replace(vendor, max_concurrency=max(vendor.max_concurrency or 1, int(slots)))
     fields = {
         **_HEADERS,
         **{name: os.environ[key] for name, key in vendor.header_variables.items() if os.environ.get(key)},

@@ -9,8 +9,7 @@ Its quirk is `no_forcing`: the model refuses a forced tool, and gets a reminder 
 import os
 from collections.abc import Mapping, Sequence
 
-import attrs
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from .._errors import ProviderError
 from .._json import Json, Object, dumps, is_object, loads
@@ -35,8 +34,7 @@ _Block = tuple[str, Raw]
 """A content block, and the role of the turn that it belongs in."""
 
 
-@attrs.frozen
-class Anthropic:
+class Anthropic(Struct, frozen=True):
     path = "/v1/messages"
     framing = ServerSentEvents
 

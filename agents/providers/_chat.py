@@ -14,8 +14,7 @@ Quirks that a `Vendor` can name:
 
 from collections.abc import Mapping, Sequence
 
-import attrs
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 
 from .._errors import ProviderError
 from .._json import Json, Object, dumps, is_array
@@ -45,8 +44,7 @@ _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_va
 _FILLER = Message("assistant", "OK.")
 
 
-@attrs.frozen
-class Chat:
+class Chat(Struct, frozen=True):
     path = "/chat/completions"
     framing = ServerSentEvents
 
@@ -138,11 +136,10 @@ def _with_fillers(messages: Sequence[Message]) -> list[Message]:
     return spaced
 
 
-@attrs.define
-class _Call:
+class _Call(Struct):
     id: str = ""
     name: str = ""
-    arguments: list[str] = attrs.field(factory=list[str])
+    arguments: list[str] = field(default_factory=list[str])
     extra: Json = None
 
 

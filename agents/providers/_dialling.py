@@ -11,8 +11,8 @@ import socket
 import ssl
 from typing import Any, NamedTuple
 
-import attrs
 import trio
+from msgspec import Struct
 
 from .._errors import ProviderError
 
@@ -28,8 +28,7 @@ class Origin(NamedTuple):
     tls: bool
 
 
-@attrs.define
-class _Known:
+class _Known(Struct):
     address: tuple[int, Any] | None = None
     """The family and the address that last answered, if any ever has."""
     expires: float = 0

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-import attrs
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from .._json import Json, Object, dumps
 from .._messages import NO_USAGE, Message, ToolCall, Usage, VendorState, encode_each
@@ -15,8 +14,7 @@ from ._framing import Lines
 from ._wire import Vendor, bearer, count, forcing_reminder
 
 
-@attrs.frozen
-class Ollama:
+class Ollama(Struct, frozen=True):
     path = "/api/chat"
     framing = Lines
 

@@ -6,8 +6,7 @@ stop sequences.
 
 from collections.abc import Mapping
 
-import attrs
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from .._errors import ProviderError
 from .._json import Json, Object, dumps
@@ -23,8 +22,7 @@ from ._wire import Vendor, bearer, count, is_strict
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 
 
-@attrs.frozen
-class Responses:
+class Responses(Struct, frozen=True):
     path = "/responses"
     framing = ServerSentEvents
 

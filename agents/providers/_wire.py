@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-import attrs
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from .._json import Json, Object, dumps, is_object
 from .._messages import Message
@@ -66,29 +67,27 @@ class Wire(Protocol):
     def reader(self, request: Request, draft: Draft) -> Reader: ...
 
 
-@attrs.frozen(kw_only=True)
-class Case:
+class Case(Struct, frozen=True, kw_only=True):
     """How a preset differs on some hosts, or for models whose names start with a pattern."""
 
     hosts: str = ".*"
     models: str = ""
-    changes: Mapping[str, Any] = attrs.field(factory=Object)
+    changes: Mapping[str, Any] = field(default_factory=Object)
     quirks: Set[str] = frozenset()
 
 
-@attrs.frozen(kw_only=True, eq=False)
-class Vendor:
+class Vendor(Struct, frozen=True, kw_only=True, eq=False):
     """A preset: where a vendor is, which protocol it speaks, and how it deviates."""
 
     name: str
     """The prefix of its model strings."""
-    owner: str = attrs.field(default=attrs.Factory(lambda self: self.name, takes_self=True))  # pyright: ignore
-    """Whose `VendorState` it takes. One prefix can reach several vendors, so this names any other host."""
+    other_host: str | None = None
+    """Where it is reached, if that is not the preset's own host."""
     wire: Callable[["Vendor", str], Wire]
     base_url: str
     base_url_variable: str
     key_variables: tuple[str, ...]
-    header_variables: Mapping[str, str] = attrs.field(factory=dict[str, str])
+    header_variables: Mapping[str, str] = field(default_factory=dict[str, str])
     self_hosted: bool = False
     """Whether it needs no key, and its address may leave out the scheme, the host or the port."""
     temperature: float | None = 0.7
@@ -108,15 +107,20 @@ class Vendor:
     cases: tuple[Case, ...] = ()
     """Later ones win."""
 
+    @property
+    def owner(self) -> str:
+        """Whose `VendorState` it takes. One prefix can reach several vendors, so it names any other host."""
+        return self.name if self.other_host is None else f"{self.name}@{self.other_host}"
+
     def at(self, host: str, model: str) -> "Vendor":
         """This preset as it holds for one model on one host."""
         changes: dict[str, Any] = {"quirks": self.quirks}
         if host != urlsplit(self.base_url).hostname:
-            changes["owner"] = f"{self.name}@{host}"
+            changes["other_host"] = host
         for case in self.cases:
             if re.fullmatch(case.hosts, host) and re.match(case.models, model):
                 changes |= {**case.changes, "quirks": changes["quirks"] | case.quirks}
-        return attrs.evolve(self, **changes)
+        return replace(self, **changes)
 
     def state_of(self, message: Message) -> Json:
         """A message's state, if this vendor issued it."""

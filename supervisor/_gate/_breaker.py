@@ -7,22 +7,21 @@ single probes go out. A success closes it if it was sent after the failures bega
 
 import math
 
-import attrs
+from msgspec import Struct, field
 
 _STREAK, _SESSIONS = 12, 3
 _FIRST_GAP, _LONGEST_GAP = 0.25, 4.0
 _REMEMBERED = 4096
 
 
-@attrs.define
-class Breaker:
+class Breaker(Struct):
     open_since: float | None = None
     ever_reached: bool = False
     """Whether the endpoint has ever accepted a connection."""
     _sends: int = 0
     _last_success: int = 0
     _streak_start: int = 0
-    _failed: dict[int, str] = attrs.Factory(dict[int, str])
+    _failed: dict[int, str] = field(default_factory=dict[int, str])
     _gap: float = _FIRST_GAP
     _next_probe: float = 0
     _free_probes: int = 0

@@ -6,11 +6,10 @@ chance. So the more refusals agree, the longer the ceiling stays at their number
 
 import math
 
-import attrs
+from msgspec import Struct
 
 
-@attrs.define
-class Ceiling:
+class Ceiling(Struct):
     limit: float = math.inf
     _met: int = 0
     _agreed: int = 0

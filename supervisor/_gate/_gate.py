@@ -4,6 +4,7 @@ import math
 
 import attrs
 import trio
+from msgspec import Struct
 
 from ...agents import ModelInfo, Provider, ProviderError, Reply
 from ...agents._interrupts import protected
@@ -28,8 +29,7 @@ class GateStatistics:
     """`closed` or `open`."""
 
 
-@attrs.define(eq=False)
-class Caller:
+class Caller(Struct, eq=False):
     """One model call at one gate, across its attempts."""
 
     session_id: str
@@ -45,8 +45,7 @@ class Caller:
     """How often a later request has succeeded between two of its refusals."""
 
 
-@attrs.define(eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     """Leave to make one attempt. It goes back through `succeed`, `fail` or `withdraw`."""
 
     caller: Caller

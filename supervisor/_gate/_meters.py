@@ -2,13 +2,12 @@
 
 import math
 
-import attrs
+from msgspec import Struct
 
 from ...agents import Allowance, Usage
 
 
-@attrs.define
-class Spacing:
+class Spacing(Struct):
     """A fixed amount a minute, spread evenly, so that no minute holds more wherever it begins."""
 
     per_minute: float
@@ -22,8 +21,7 @@ class Spacing:
         self.ready_at += amount * 60 / self.per_minute
 
 
-@attrs.define
-class Quota:
+class Quota(Struct):
     """One of the vendor's limits, counted down from the latest reply that stated it.
 
     Vendors do not say whether it refills bit by bit or all at its reset. It is taken to trickle until a

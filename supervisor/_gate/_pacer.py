@@ -15,7 +15,7 @@ requests that were sent around it. That holds whatever the latency.
 import collections
 import math
 
-import attrs
+from msgspec import Struct, field
 
 _RECENT = 40  # The latest sends, by which an unpaced endpoint is judged.
 _STRAY = 0.15  # The share of them that may be refused without starting to pace.
@@ -31,8 +31,7 @@ def _most(share: float, sent: float, sigmas: float = 2) -> float:
     return share * sent + sigmas * math.sqrt(share * (1 - share) * sent)
 
 
-@attrs.define
-class _Count:
+class _Count(Struct):
     """The requests since some moment."""
 
     since: float = -math.inf
@@ -47,20 +46,19 @@ class _Count:
         return max(self.sent - self.refused, 1) / max(now - self.since, 0.001)
 
 
-@attrs.define
-class Pacer:
+class Pacer(Struct):
     rate: float | None = None
     """Requests a second, or `None` while unpaced."""
     ready_at: float = -math.inf
-    _refused: collections.deque[int] = attrs.Factory(lambda: collections.deque[int](maxlen=_RECENT))
+    _refused: collections.deque[int] = field(default_factory=lambda: collections.deque[int](maxlen=_RECENT))
     _sends: int = 0
     _old_news: int = 0
     """Requests up to this number were sent before the last cut."""
-    _window: _Count = attrs.Factory(_Count)
+    _window: _Count = field(default_factory=_Count)
     """Since the endpoint last reopened, or while unpaced, over the last second or two."""
     _window_ends: bool = False
-    _round: _Count = attrs.Factory(_Count)
-    _descent: _Count = attrs.Factory(_Count)
+    _round: _Count = field(default_factory=_Count)
+    _descent: _Count = field(default_factory=_Count)
     """Since the latest cuts began."""
     _top: float = 0
     """The rate from which the latest cuts began."""

@@ -6,8 +6,8 @@ import heapq
 import weakref
 from collections.abc import Callable, Collection, Sequence
 
-import attrs
 import trio
+from msgspec import Struct
 
 from ...agents import ConfigError
 from .. import _entries as e
@@ -87,8 +87,7 @@ class MemoryJournal:
             self._kept.popitem(last=False)
 
 
-@attrs.define
-class _Claim:
+class _Claim(Struct):
     record: Record
     _keep: Callable[[Record], None]
 
