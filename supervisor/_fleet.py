@@ -1,8 +1,11 @@
 """What a supervisor's sessions share, and the one way in: at most one runner for each session."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 import trio
@@ -26,8 +29,10 @@ from ._result import Result, result_of
 from ._runner import Runner
 from ._state import SessionState
 from ._statistics import Ledger
-from ._stream import EventStream
-from .events import Event, RunEnded
+
+if TYPE_CHECKING:
+    from ._stream import EventStream
+    from .events import Event
 
 
 class Fleet:
@@ -110,7 +115,7 @@ class Fleet:
         if self.live.get(runner.id) is runner:
             del self.live[runner.id]
             for stream in self.streams.get(runner.id, ()):
-                stream.end(runner.result and RunEnded(session_id=runner.id, result=runner.result))
+                stream.end(runner.result)
             if runner.result:
                 self._note(runner.session, runner.plan, runner.opening, runner.parent, runner.result)
             self._on_post(runner.id)  # An answer may have come meanwhile, or a parent may wait for this.

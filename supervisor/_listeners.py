@@ -1,25 +1,30 @@
 """Those who watch a run: event hooks, streaming callbacks, streams and the log. None can fail it."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
 from msgspec import Struct
 
+from .. import supervisor  # Its `events` load when the first is made, and many programs make none.
 from ..agents import Chunk, Message, ProviderError, Reply, Request, ToolCall
 from ..agents._errors import describe
 from ..agents._hooks import Hook, begin_hook, call_hook
 from ..agents._interrupts import protected
 from ..agents._json import Object, plain
 from ..agents._nursery import open_plain_nursery
-from . import events
 from ._log import trace, warn
 from ._options import Plan
 from ._result import Result
-from ._stream import EventStream
+
+if TYPE_CHECKING:
+    from ._stream import EventStream
+    from .events import Event
 
 _NOTHING = contextlib.nullcontext()
 
@@ -29,7 +34,7 @@ class Listeners(Struct, eq=False):
 
     _id: str
     _plan: Plan
-    _hooks: Sequence[Hook[events.Event, object]]
+    _hooks: Sequence[Hook[Event, object]]
     _streams: Mapping[str, list[EventStream]]
     _phase: str = ""
     _shown: bool = False
@@ -54,7 +59,7 @@ class Listeners(Struct, eq=False):
 
     async def run_started(self, parent_id: str | None) -> None:
         if self._want_events:
-            await self._emit(events.RunStarted, agent=self._plan.agent.name, parent_id=parent_id)
+            await self._emit(supervisor.events.RunStarted, agent=self._plan.agent.name, parent_id=parent_id)
 
     def want_the_end(self, result: Result) -> bool:
         return bool(self._hooks or self._plan.on_phase or result.status == "failed")
@@ -67,11 +72,11 @@ class Listeners(Struct, eq=False):
         if self._plan.on_phase and result.reason != "suspended":
             await self._call("on_phase", self._plan.on_phase, "done")
         for hook in self._hooks:
-            await self._call("on_event", hook, events.RunEnded(session_id=self._id, result=result))
+            await self._call("on_event", hook, supervisor.events.RunEnded(session_id=self._id, result=result))
 
     async def model_call_started(self, model: str, request: Request) -> None:
         if self._want_events:
-            await self._emit(events.ModelCallStarted, model=model, request=request)
+            await self._emit(supervisor.events.ModelCallStarted, model=model, request=request)
         if self._plan.on_phase and self._phase != "thinking":
             self._phase = "thinking"
             self._call_soon("on_phase", self._plan.on_phase, "thinking")
@@ -84,7 +89,7 @@ class Listeners(Struct, eq=False):
             self._phase = "answering"
             self._call_soon("on_phase", self._plan.on_phase, "answering")
         for stream in self._streams.get(self._id, ()):
-            stream.put(events.Streamed(session_id=self._id, chunk=chunk))
+            stream.put(supervisor.events.Streamed(session_id=self._id, chunk=chunk))
         if self._plan.on_chunk:
             self._call_soon("on_chunk", self._plan.on_chunk, chunk)
 
@@ -95,16 +100,18 @@ class Listeners(Struct, eq=False):
         self._shown = False
         if self._want_events:
             elapsed = trio.current_time() - began
-            await self._emit(events.ModelCallEnded, model=model, elapsed=elapsed, reply=reply, error=error)
+            await self._emit(
+                supervisor.events.ModelCallEnded, model=model, elapsed=elapsed, reply=reply, error=error
+            )
 
     async def tool_call_started(self, call: ToolCall, arguments: Object, key: str) -> None:
         if self._want_events:  # A copy, so that no listener changes a call that has been decided.
             shown = attrs.evolve(call, arguments=plain(arguments))
-            await self._emit(events.ToolCallStarted, call=shown, idempotency_key=key)
+            await self._emit(supervisor.events.ToolCallStarted, call=shown, idempotency_key=key)
 
     async def tool_call_ended(self, call: ToolCall, key: str, result: Message) -> None:
         if self._want_events:
-            await self._emit(events.ToolCallEnded, call=call, idempotency_key=key, result=result)
+            await self._emit(supervisor.events.ToolCallEnded, call=call, idempotency_key=key, result=result)
 
     async def retrying(
         self, error: BaseException, attempt: int, delay: float, call: ToolCall | None = None
@@ -113,21 +120,24 @@ class Listeners(Struct, eq=False):
             event = "tool.retrying" if call else "model.retrying"
             warn(event, session_id=self._id, attempt=attempt, delay=round(delay, 2), error=describe(error))
         if self._want_events:
-            await self._emit(events.Retrying, error=error, attempt=attempt, delay=delay, call=call)
+            await self._emit(supervisor.events.Retrying, error=error, attempt=attempt, delay=delay, call=call)
 
     async def restarting(self, error: Exception, attempt: int, delay: float) -> None:
         warn("session.restarting", session_id=self._id, attempt=attempt, traceback=trace(error))
         if self._shown:
             await self._reset()
-        await self._emit(events.Restarting, error=error, attempt=attempt, delay=delay)
+        await self._emit(supervisor.events.Restarting, error=error, attempt=attempt, delay=delay)
 
-    async def _emit(self, kind: type[events.Event], **fields: Any) -> None:
+    async def _emit(self, kind: type[Event], **fields: Any) -> None:
         event = kind(session_id=self._id, **fields)
         for stream in self._streams.get(self._id, ()):
             stream.put(event)
         for hook in self._hooks:
             await self._call("on_event", hook, event)
-        if self._plan.on_tool_progress and kind in (events.ToolCallStarted, events.ToolCallEnded):
+        if self._plan.on_tool_progress and kind in (
+            supervisor.events.ToolCallStarted,
+            supervisor.events.ToolCallEnded,
+        ):
             await self._call("on_tool_progress", self._plan.on_tool_progress, event)
 
     async def _reset(self) -> None:

@@ -1,7 +1,7 @@
 """The options that callers give for a job or a run, checked and merged into a `Plan`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import attrs
 from msgspec import Struct
@@ -15,7 +15,9 @@ from ..agents._messages import Role, as_messages
 from ._entries import Mailed
 from ._limits import Limits, merged
 from ._retry import RetryHook, RetryPolicy
-from .events import ToolCallEnded, ToolCallStarted
+
+if TYPE_CHECKING:
+    from .events import ToolCallEnded, ToolCallStarted
 
 Input = str | Iterable[Message]
 
@@ -49,7 +51,7 @@ class RunOptions(TypedDict, total=False):
     shape: ShapeHook | None
     on_chunk: Hook[Chunk, object] | None
     on_phase: Hook[str, object] | None
-    on_tool_progress: Hook[ToolCallStarted | ToolCallEnded, object] | None
+    on_tool_progress: Hook["ToolCallStarted | ToolCallEnded", object] | None
 
 
 class JobOptions(RunOptions, total=False):
@@ -130,7 +132,7 @@ class Plan(Struct, frozen=True, kw_only=True, eq=False):
     shape: ShapeHook | None = None
     on_chunk: Hook[Chunk, object] | None = None
     on_phase: Hook[str, object] | None = None
-    on_tool_progress: Hook[ToolCallStarted | ToolCallEnded, object] | None = None
+    on_tool_progress: Hook["ToolCallStarted | ToolCallEnded", object] | None = None
     replaces_system: bool = False
     """Whether the agent's instructions stand in for the conversation's own system prompt."""
 

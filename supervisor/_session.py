@@ -1,7 +1,9 @@
 """A handle on one session."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import attrs
 import trio
@@ -18,8 +20,9 @@ from ._options import RUN_OPTIONS, Input, Plan, RunOptions, given, mail_of, mess
 from ._record import Record
 from ._result import Result, result_of
 from ._state import SessionState
-from ._stream import EventStream
-from .events import Event, RunEnded
+
+if TYPE_CHECKING:
+    from .events import Event
 
 MAX_MAIL = 10_000
 _POLL = 0.5
@@ -80,13 +83,15 @@ class Session:
 
         Leaving the block stops the listening, not the run.
         """
+        from ._stream import EventStream
+
         plan, opening = self._plan_for(options), Opening("say", messages_of(text), rerun)
         await trio.lowlevel.checkpoint()
         stream, streams = EventStream(self.id), self._fleet.streams
         streams.setdefault(self.id, []).append(stream)
         try:
             if standing := await self._fleet.spawn(self._state, plan, opening):
-                stream.end(RunEnded(session_id=self.id, result=standing))
+                stream.end(standing)
             yield stream
         finally:
             streams[self.id].remove(stream)

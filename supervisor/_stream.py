@@ -5,6 +5,7 @@ from typing import Self
 
 import trio
 
+from ._result import Result
 from .events import Event, Lagged, RunEnded
 
 MAX_BUFFERED = 4096
@@ -24,9 +25,9 @@ class EventStream:
             self._events.append(event)
             self._readers.unpark_all()
 
-    def end(self, last: RunEnded | None) -> None:
-        if last:
-            self.put(last)
+    def end(self, result: Result | None) -> None:
+        if result:
+            self.put(RunEnded(session_id=self._session_id, result=result))
         self._over = True
         self._readers.unpark_all()
 

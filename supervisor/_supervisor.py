@@ -1,8 +1,10 @@
 """The supervisor: the front door to a fleet."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import trio
 
@@ -16,7 +18,6 @@ from ..agents._threads import abandoned_threads
 from ..agents.providers._connections import Connections
 from . import _entries as e
 from ._approvals import pending_approvals, record_decision
-from ._chains import AgentChain, Chain
 from ._fleet import Fleet
 from ._gate import Gates
 from ._journal import Location, open_journal
@@ -43,7 +44,10 @@ from ._runner import current_session
 from ._session import Session
 from ._state import checked_id, session_for
 from ._statistics import Ledger, Statistics
-from .events import Event
+
+if TYPE_CHECKING:
+    from ._chains import Chain
+    from .events import Event
 
 
 class Supervisor:
@@ -116,6 +120,8 @@ class Supervisor:
 
     def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> Chain:
         """The agent as a `Chain`."""
+        from ._chains import AgentChain
+
         self._plan(agent=agent).with_options(given(options, JOB_OPTIONS - {"id"}))
         return AgentChain(functools.partial(self.run, agent, **options))
 

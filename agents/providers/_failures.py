@@ -7,26 +7,26 @@ from .._json import Json, dumps, is_array, is_object, loads, too_deep
 from ._http import Headers
 from ._rate_headers import retry_after
 
-_QUOTA = re.compile(
+_QUOTA = (
     "insufficient_quota|credit_balance_exhausted|spend_limit_(exceeded|reached)|usage_limit_(exceeded|reached)"
     "|billing_hard_limit_reached|billing_error|credit balance is too low|api usage limits"
 )
-_OVERFLOW = re.compile(
+_OVERFLOW = (
     "context_length_exceeded|exceed_context_size_error|prompt is too long|exceed context limit"
     "|exceeds the context window|maximum context length|reduce the length of the messages"
     "|exceeds the maximum number of tokens allowed|exceeds the available context size"
     "|exceeded max context length|(longer than|exceeds) the context length|request[ _]too[ _]large"
 )
-_AUTH = re.compile("invalid_api_key|authentication_error|incorrect api key|api key not valid|valid api key")
-_STALE_STATE = re.compile(
+_AUTH = "invalid_api_key|authentication_error|incorrect api key|api key not valid|valid api key"
+_STALE_STATE = (
     "bound to a different conversation|invalid_encrypted_content|invalid `signature`|thought.signature"
     "|provided without its required|items are not persisted when|blocks in the latest assistant message"
 )
 # The model wrote a call that the server could not read. Another sample may do better.
-_SLIP = re.compile("tool_use_failed|output_parse_failed|error parsing tool call")
-_THROTTLED = re.compile("rate_limit|slow_down|ramp_limit_exceeded|too_many_requests|resource_exhausted")
-_TRANSIENT = re.compile("server_error|overloaded|api_error|timeout")
-_FINAL = re.compile("invalid[_-]|permission_error|not_found|content_filter|_policy|unsupported_")
+_SLIP = "tool_use_failed|output_parse_failed|error parsing tool call"
+_THROTTLED = "rate_limit|slow_down|ramp_limit_exceeded|too_many_requests|resource_exhausted"
+_TRANSIENT = "server_error|overloaded|api_error|timeout"
+_FINAL = "invalid[_-]|permission_error|not_found|content_filter|_policy|unsupported_"
 
 
 def http_error(status: int, headers: Headers, body: bytes) -> ProviderError:
@@ -70,21 +70,21 @@ def _classify(payload: Json, status: int | None, headers: Headers) -> ProviderEr
 def _kind(text: str, labels: str, status: int | None, wait: float | None) -> str:
     if status == 402 and wait:  # OpenRouter, while credit is held for requests in flight.
         return "throttled"
-    if status == 402 or _QUOTA.search(text):
+    if status == 402 or re.search(_QUOTA, text):
         return "quota"
-    if status == 401 or (status in (400, 403, None) and _AUTH.search(text)):
+    if status == 401 or (status in (400, 403, None) and re.search(_AUTH, text)):
         return "auth"
-    if status == 413 or _OVERFLOW.search(text):
+    if status == 413 or re.search(_OVERFLOW, text):
         return "overflow"
-    if _STALE_STATE.search(text):
+    if re.search(_STALE_STATE, text):
         return "stale_state"
-    if _SLIP.search(text):
+    if re.search(_SLIP, text):
         return "transient"
     if status is not None:
         return ProviderError("", status=status).kind
-    if _THROTTLED.search(labels):
+    if re.search(_THROTTLED, labels):
         return "throttled"
-    return "refused" if _FINAL.search(labels) and not _TRANSIENT.search(labels) else "transient"
+    return "refused" if re.search(_FINAL, labels) and not re.search(_TRANSIENT, labels) else "transient"
 
 
 def _inner(payload: Json) -> Json:
