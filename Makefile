@@ -14,12 +14,12 @@ demo: .venv-demo/.installed
 	@rm -rf .demo && mkdir .demo
 	.venv-demo/bin/creche batch docs/examples/demo.py:agent docs/examples/tasks.jsonl -o .demo/results.jsonl --print
 
-# Every test that needs no model and no server program.
+# The tests that need no model, no server program and no other Python.
 test: .venv/.installed
 	$(BIN)/pytest
 
 # The rest, against the local model, llama.cpp, Ollama, PostgreSQL and Temporal.
-test-servers: .servers/.installed .venv/.installed
+test-servers: .servers/.installed .servers/postgres/bin/postgres .venv/.installed
 	CRECHE_SERVERS="$(CURDIR)/.servers" $(BIN)/pytest -m servers
 
 # The wheel, the sdist and a git URL, each installed in a fresh venv and run there.
@@ -63,6 +63,17 @@ $(CRECHE_PEERS)/.installed: tests/benchmarks/peers.txt
 .servers/.installed: Makefile
 	@$(NEED_CONDA)
 	rm -rf .servers
-	$(CREATE) "$(CURDIR)/.servers" 'llama.cpp=9222=cpu*' postgresql temporalio-cli
+	$(CREATE) "$(CURDIR)/.servers" 'llama.cpp=9222=cpu*' temporalio-cli
 	$(CREATE) "$(CURDIR)/.servers/ollama" 'ollama=0.24.0=cpu*'
 	@touch $@
+
+# PostgreSQL refuses to run as root, and another user may not be able to enter root's checkout.
+.servers/postgres/bin/postgres: | .servers/.installed
+	@$(NEED_CONDA)
+	rm -rf .servers/postgres
+	prefix="$(CURDIR)/.servers/postgres" && \
+	if [ "$$(id -u)" = 0 ]; then \
+		folder=$$(mktemp -d /tmp/creche-postgres.XXXXXX) && chmod 755 $$folder && \
+		ln -s $$folder/prefix "$$prefix" && prefix=$$folder/prefix; \
+	fi && \
+	$(CREATE) "$$prefix" postgresql && chmod -R a+rX "$$prefix"

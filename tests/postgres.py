@@ -19,7 +19,7 @@ class PostgresServer:
     def __init__(self, folder):
         self._data, self.port = Path(folder) / "data", free_port()
         self._running, self._numbers = contextlib.ExitStack(), itertools.count()
-        self._options = {"cwd": folder}
+        self._options, self._bin = {"cwd": folder}, Path(program("postgres")).resolve().parent
         secret = Path(folder) / "password"
         secret.write_text(PASSWORD)
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
@@ -27,13 +27,13 @@ class PostgresServer:
             self._options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             for path in (folder, secret):
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
-        command = [program("initdb"), "--pgdata", self._data, "--username", "creche", "--pwfile", secret]
+        command = [self._bin / "initdb", "--pgdata", self._data, "--username", "creche", "--pwfile", secret]
         command += ["--auth", "scram-sha-256", "--encoding", "UTF8", "--no-locale", "--no-sync"]
         made = subprocess.run(command, capture_output=True, text=True, **self._options)
         assert made.returncode == 0, made.stderr
 
     def start(self):
-        command = [program("postgres"), "-D", self._data, "-p", self.port, "-h", "127.0.0.1", "-k", ""]
+        command = [self._bin / "postgres", "-D", self._data, "-p", self.port, "-h", "127.0.0.1", "-k", ""]
         self.process = self._running.enter_context(
             running(command, ready=self._accepts, stop=signal.SIGINT, **self._options)
         )
@@ -54,7 +54,7 @@ class PostgresServer:
         return self.url(name)
 
     def _accepts(self):
-        command = [program("pg_isready"), "-h", "127.0.0.1", "-p", str(self.port), "-U", "creche", "-q"]
+        command = [self._bin / "pg_isready", "-h", "127.0.0.1", "-p", str(self.port), "-U", "creche", "-q"]
         return subprocess.run(command).returncode == 0
 
 

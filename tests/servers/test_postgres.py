@@ -111,6 +111,8 @@ async def test_a_deadlock_is_repeated(postgres_url):
 
     for id in "ab":
         await run(postgres_url, id=id)
+    # It looks for a deadlock only once, so the cycle must be closed by then.
+    execute(postgres_url, f"ALTER DATABASE {postgres_url.rpartition('/')[2]} SET deadlock_timeout = '5s'")
     async with open_supervisor(journal=postgres_url) as supervisor:
         with psycopg.connect(postgres_url) as theirs:
             theirs.execute("SELECT 1 FROM creche.entries WHERE session = 'a' FOR UPDATE")

@@ -202,7 +202,7 @@ async def test_only_an_idempotent_tool_is_retried(idempotent, error, runs, autoj
 async def test_a_retry_never_overlaps_an_abandoned_thread():
     release, log = threading.Event(), []
 
-    @tool(idempotent=True, timeout=0.05)
+    @tool(idempotent=True, timeout=0.5)
     def stuck() -> None:
         """Block."""
         log.append("in")

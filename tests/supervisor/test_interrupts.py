@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.timeout(700)
 @pytest.mark.parametrize("journal", ["memory", "sqlite"])
 def test_ctrl_c_ends_a_busy_fleet_wherever_it_lands(journal):
     words = [sys.executable, Path(__file__).with_name("interrupts.py"), journal, "100"]

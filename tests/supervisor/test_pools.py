@@ -429,12 +429,13 @@ def test_submit_waits_while_the_pool_is_full():
 
 
 def test_tools_hooks_and_done_callbacks_may_call_the_pool_even_as_it_closes():
-    outputs = []
+    outputs, has_callback = [], threading.Event()
 
     def nested() -> str:
         return pool.run(echo(), "tool").output
 
     def permission(_):
+        assert has_callback.wait(WAIT)
         outputs.append(pool.run(echo(latency=0.05), "hook").output)
         return Allow()
 
@@ -444,6 +445,7 @@ def test_tools_hooks_and_done_callbacks_may_call_the_pool_even_as_it_closes():
 
     with Pool(permission=permission) as pool:
         pool.submit(using(nested), "go").add_done_callback(callback)
+        has_callback.set()
     assert outputs == ["hook!", "tool!", "callback!"]
 
 

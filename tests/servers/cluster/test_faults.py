@@ -200,9 +200,11 @@ async def test_approvals_given_while_no_worker_lives_take_effect(site):
 
 
 async def test_sigterm_hands_sessions_over_and_cuts_no_call_short(site):
-    leaver, stayer = await site.workers(2, *HALF, "--heartbeat-timeout", 30, "--grace", 200)
+    flags = "--heartbeat-timeout", 30, "--grace", 200
+    (leaver,) = await site.workers(1, *flags)
     async with site.client() as cluster:
         sessions = await in_mid_run(site, cluster)
+        (stayer,) = await site.workers(1, *flags)
         leaver.terminate()
         await site.until(lambda: sessions_of(site, leaver) & sessions_of(site, stayer))
         assert await finish(site, sessions) == 0

@@ -141,7 +141,8 @@ from creche.supervisor._cli._output import open_output
 dice = random.Random(sys.argv[2])
 with open_input("in.jsonl") as rows, open_output(sys.argv[1], rows) as output:
     while True:
-        output.write(rows[dice.randrange(len(rows))], {"status": "completed", "output": dice.random()})
+        row = rows[dice.randrange(len(rows) * (int(sys.argv[2]) + 1) // 4)]  # Each turn reaches further.
+        output.write(row, {"status": "completed", "output": dice.random()})
         print(flush=True)
 """
 

@@ -6,6 +6,7 @@ It reports in lines of JSON, and where it holds, a line of input lets it proceed
 import json
 import os
 import resource
+import signal
 import sys
 
 import structlog
@@ -72,6 +73,7 @@ async def fill(journal, room):
 
 if __name__ == "__main__":
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     try:
         trio.run(globals()[sys.argv[1]], *sys.argv[2:])
     except KeyboardInterrupt:
