@@ -1,7 +1,5 @@
 """A handle on one session."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -78,7 +76,7 @@ class Session:
     @protected_block
     async def stream(
         self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
-    ) -> AsyncGenerator[AsyncIterator[Event]]:
+    ) -> AsyncGenerator[AsyncIterator["Event"]]:
         """Start a run as `run` does, or join the one under way, and give its events up to `RunEnded`.
 
         Leaving the block stops the listening, not the run.

@@ -1,7 +1,5 @@
 """The supervisor: the front door to a fleet."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
@@ -118,7 +116,7 @@ class Supervisor:
         async with open_results(jobs, run, window, lambda: fleet.closed) as results:
             yield results
 
-    def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> Chain:
+    def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> "Chain":
         """The agent as a `Chain`."""
         from ._chains import AgentChain
 
@@ -218,7 +216,7 @@ async def open_supervisor(
     rate_limits: RateLimit | Mapping[str, RateLimit] | None = None,
     budget: Budget | None = None,
     shape: ShapeHook | None = None,
-    on_event: Hook[Event, object] | Sequence[Hook[Event, object]] | None = None,
+    on_event: Hook["Event", object] | Sequence[Hook["Event", object]] | None = None,
 ) -> AsyncGenerator[Supervisor]:
     """A supervisor, for the length of the block.
 
