@@ -242,7 +242,7 @@ async def _wait_to_retry(runner: Runner, this: _Try, error: ProviderError) -> bo
         raise ProviderError(why, kind=error.kind, status=error.status, retry_after=asked) from error
     delay = asked
     if throttled:
-        patience.refused(trio.current_time())
+        patience.refused(trio.current_time(), this.caller.overtaken)
     if not (in_outage and runner.plan.retry is patience.policy):
         failure = Failure(
             error=error, attempt=patience.attempt, refusals=patience.refusals, session_id=runner.id

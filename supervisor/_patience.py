@@ -25,15 +25,19 @@ class Patience(Struct):
     """When the call first failed or had to wait."""
     refusals: int = 0
     _refused_since: float = math.inf
+    _overtaken: int = 0
 
-    def refused(self, now: float) -> None:
-        self.refusals, self._refused_since = self.refusals + 1, min(self._refused_since, now)
+    def refused(self, now: float, overtaken: int) -> None:
+        """Another call's success renews its patience, until that has happened too often to be chance."""
+        if not self.refusals or self._overtaken < overtaken <= self.policy.max_attempts:
+            self._refused_since = now
+        self.refusals, self._overtaken = self.refusals + 1, overtaken
 
     def runs_out(self, now: float, health: Health) -> float:
         """When the call gives up, unless someone has a success first. Its attempts are counted apart."""
         self.since, most = min(self.since, now), self.policy.max_outage
         if health.unreachable:
             return self.since + min(most, NEVER_REACHED)
-        if self.refusals > self.policy.max_attempts:  # Again and again, though others may get through.
+        if self.refusals > self.policy.max_attempts:
             return self._refused_since + most
         return math.inf if health.down_since is None else max(self.since, health.down_since) + most

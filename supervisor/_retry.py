@@ -57,7 +57,9 @@ class RetryPolicy:
             asked = error.retry_after or 0
             if not error.retryable or asked > self.max_outage or (spent and error.kind != "throttled"):
                 return GiveUp()
-            return Retry(max(asked, delay) if error.kind != "throttled" else asked or delay)
+            if error.kind == "throttled":
+                return Retry(asked or backoff(failure.refusals, self.initial_delay, self.max_delay))
+            return Retry(max(asked, delay))
         return GiveUp() if spent or isinstance(error, ToolError) else Retry(delay)
 
 

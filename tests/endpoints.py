@@ -80,12 +80,15 @@ class Faults:
     when: object = lambda now, job: True
     share: float = 1
     status: int | None = 503
+    retry_after: float | None = 1
 
     def admit(self, endpoint, now, job, tokens):
         if self.when(now, job) and endpoint.dice.random() < self.share:
             if self.status is None:
                 raise ProviderError("cannot connect", kind="unreachable")
-            raise throttled(1) if self.status == 429 else ProviderError("down", status=self.status)
+            if self.status == 429:
+                raise throttled(self.retry_after)
+            raise ProviderError("down", status=self.status)
 
 
 class Endpoint:

@@ -15,7 +15,7 @@ from .._queue import FairQueue, Rank, Waiter
 from ._breaker import Breaker
 from ._ceiling import Ceiling
 from ._meters import Quota, Spacing
-from ._pacer import Pacer
+from ._pacer import STUCK, Pacer
 
 
 @attrs.frozen(kw_only=True)
@@ -39,6 +39,7 @@ class Caller(Struct, eq=False):
     has_others: bool = False
     """Whether it has other models, and so is turned away when the breaker opens."""
     failures: int = 0
+    """Refusals included."""
     first_failure: int | None = None
     last_refusal: float = math.inf
     overtaken: int = 0
@@ -72,6 +73,7 @@ class Gate:
         self._quotas: dict[str, Quota] = {}
         self._queue, self._queued = FairQueue[Ticket | None](), 0
         self._in_flight = self._sends = self._refusals = self._last_success = 0
+        self._last_refusal = self._in_a_row = 0
         self._refusing_since: float | None = None
         self._timer: trio.CancelScope | None = None
 
@@ -185,10 +187,13 @@ class Gate:
         met = ticket.ahead - self._refusals  # Less those ahead of it that have been refused since.
         self._refusals += 1
         caller = ticket.caller
+        caller.failures += 1
         caller.overtaken += self._last_success > caller.last_refusal
         caller.last_refusal = ticket.number
-        if caller.overtaken >= 3:  # It is the request that is refused, perhaps for its size.
-            return
+        self._in_a_row = self._in_a_row + 1 if ticket.number == self._last_refusal + 1 else 1
+        self._last_refusal = ticket.number
+        if caller.overtaken >= (3 if caller.failures < 5 else 1):
+            return  # It is the request that is refused, perhaps for its size.
         if self._refusing_since is None:
             self._refusing_since = now
         if not self._ceiling.refuse(met):
@@ -243,8 +248,11 @@ class Gate:
             self._timer = None
 
     def _next_waiter(self) -> Waiter[Ticket | None] | None:
-        if not self.is_open:
+        is_stuck = self._last_refusal == self._sends and self._in_a_row >= STUCK
+        if not (self.is_open or is_stuck):
             return self._queue.pop()
         # The best probe is the call that is least likely to be at fault itself.
         fresh = next((waiter for waiter in self._queue if not waiter.wish.failures), None)
-        return fresh or min(self._queue, key=lambda waiter: waiter.wish.failures, default=None)
+        if fresh or not self.is_open:
+            return fresh or self._queue.pop()
+        return min(self._queue, key=lambda waiter: waiter.wish.failures, default=None)

@@ -7,7 +7,8 @@ requests that were sent around it. That holds whatever the latency.
 - Then it searches for the limit in rounds of sends. A calm round raises the rate, and one with too many
   refusals cuts it. Steps start small, and grow while they go the same way.
 - Many refusals in a row mean that nothing is accepted for now, as at the end of a fixed window. Everyone
-  is held until Retry-After, or for a time that doubles.
+  is held until Retry-After, or for a time that doubles. That says little of the rate to come, so once one is
+  accepted again, the rate doubles with each calm round.
 - If cut after cut does not end the refusals, they may be noise, and a much higher rate is tried. Under a
   real limit their share jumps, which ends the trial at once.
 """
@@ -23,6 +24,8 @@ _TOLERATED = 0.03  # The same for cutting the rate, once paced.
 _RAISES = (0.01, 0.015, 0.02, 0.02, 0.03, 0.03, 0.05, 0.05, 0.1, 0.1, 0.15, 0.15, 0.2, 0.3, 0.5, 1.0)
 _CUTS = (0.06, 0.1, 0.2, 0.35, 0.5)  # Both are shares of the rate, by how many went the same way before.
 _SLOWEST = 0.1  # Requests a second, below which no cut goes.
+_SLOW = 2  # Below this rate, a refusal is back before the next request is sent.
+STUCK = 3  # Refusals in a row.
 _FORGET = 120  # Seconds of disuse after which pacing ends.
 
 
@@ -57,6 +60,11 @@ class Pacer(Struct):
     _window: _Count = field(default_factory=_Count)
     """Since the endpoint last reopened, or while unpaced, over the last second or two."""
     _window_ends: bool = False
+    _minute: _Count = field(default_factory=_Count)
+    """While unpaced, over the last minute or less, since a small fleet takes a while to fill a window."""
+    _streak: _Count = field(default_factory=_Count)
+    """Of refusals in a row, up to the last."""
+    _last_refused: int = 0
     _round: _Count = field(default_factory=_Count)
     _descent: _Count = field(default_factory=_Count)
     """Since the latest cuts began."""
@@ -77,8 +85,14 @@ class Pacer(Struct):
         if self.rate is None:
             if now - self._window.since > 2:
                 self._window = _Count(now)
+            if now - self._minute.since > 60:
+                self._minute = _Count(now)
             self._window.sent += 1
+            self._minute.sent += 1
             return
+        if number == self._last_refused + 2 and self._streak.refused >= STUCK and self.rate < _SLOW:
+            self.rate = min(self.rate, max(2 * self._streak.accepted_rate(now), _SLOWEST))
+            self._raises, self._round = len(_RAISES), _Count(now)
         if self._round.sent >= self._round_size(self.rate):
             self._raise(now, self.rate)
         if not self._round.sent:
@@ -90,7 +104,12 @@ class Pacer(Struct):
 
     def refuse(self, now: float, number: int, retry_after: float | None) -> None:
         self._refused.append(number)
+        if number != self._last_refused + 1 or not self._last_refused:
+            self._streak = _Count(now)
+        self._last_refused = number
+        self._streak.refused += 1
         self._window.refused += 1
+        self._minute.refused += self.rate is None
         if number <= self._old_news:
             return
         if self.rate is None:
@@ -100,7 +119,7 @@ class Pacer(Struct):
             return
         self._round.refused += 1
         self._descent.refused += 1
-        if retry_after and retry_after > 2 and self._in_a_row(number, 3):
+        if retry_after and retry_after > 2 and self._in_a_row(number, STUCK):
             self._end_window(now + retry_after)
         elif not self._noise and self._in_a_row(number, 8):
             self._hold(now, retry_after, self.rate)
@@ -111,7 +130,7 @@ class Pacer(Struct):
         return all(number - back in self._refused for back in range(1, count))
 
     def _round_size(self, rate: float) -> float:
-        return 30 if self._noise else max(rate / 2, 10 if self._raises < len(_RAISES) else 1)
+        return 30 if self._noise else max(rate / 2, 10 * min(rate, 1) if self._raises < len(_RAISES) else 1)
 
     def _bearable(self, rate: float) -> float:
         size = self._round_size(rate)
@@ -122,18 +141,22 @@ class Pacer(Struct):
 
     def _start_over(self, now: float) -> None:
         """By now every refusal has come back, so what the last window accepted is known."""
-        self.rate, self._round = self._window.accepted_rate(self.ready_at), _Count()
+        if self._window.share < 1 or self.rate is None:
+            counts = [self._window] if self.rate else [self._window, self._minute]
+            self.rate = max(_SLOWEST, *(count.accepted_rate(self.ready_at) for count in counts))
+        self._round = _Count()
         self._raises = 0 if self._window.share < 1 else len(_RAISES)
         self._window, self._window_ends = _Count(now), False
         self._noise = self._top = self._cuts = 0
         self._refused.clear()
 
     def _raise(self, now: float, rate: float) -> None:
-        is_calm = self._noise or self._round.share <= 2 * _TOLERATED
+        share = self._round.share
+        is_calm = self._noise or share <= 2 * _TOLERATED
         in_use = self._round.sent >= 0.5 * rate * (now - self._round.since)
         self._round, self._holds, self._cuts = _Count(), 0, max(0, self._cuts - 1)
         if not is_calm:
-            self.rate, self._raises = rate * 0.98, min(self._raises, 4)
+            self.rate, self._raises = max(rate * (1 - max(0.02, share / 5)), _SLOWEST), min(self._raises, 4)
         elif in_use:
             self.rate = min(rate * (1 + _RAISES[min(self._raises, len(_RAISES) - 1)]), 1e6)
             self._raises += 1

@@ -271,6 +271,46 @@ def test_a_call_that_alone_is_always_refused_does_not_wait_for_ever():
     assert at < 130
 
 
+def after_refusals(when, early, seconds, retry_after):
+    """How long 100 healthy jobs take, once `early` sessions have been refused for `seconds`."""
+    endpoint = Endpoint(Faults(when, status=429, retry_after=retry_after), latency=(1, 1), steps=1)
+
+    async def main():
+        async with open_supervisor() as supervisor:
+            for _ in range(early):
+                await supervisor.spawn(Agent(endpoint), "0")
+            await trio.sleep(seconds + 1)
+            async with supervisor.map(Agent(endpoint), ["1"] * 100) as results:
+                assert {result.status async for result in results} == {"completed"}
+            return trio.current_time() - seconds
+
+    return simulate(main)
+
+
+@pytest.mark.parametrize("retry_after", [None, 1, 5])
+@pytest.mark.parametrize(("early", "seconds"), [(1, 10), (1, 60), (3, 30), (50, 30), (50, 100)])
+def test_full_speed_returns_soon_after_a_spell_of_refusals(early, seconds, retry_after):
+    assert after_refusals(lambda now, job: now < seconds, early, seconds, retry_after) < 45
+
+
+@pytest.mark.parametrize("retry_after", [None, 1, 5])
+@pytest.mark.parametrize(("early", "longest"), [(1, 45), (10, 900)])
+def test_older_calls_that_are_always_refused_lose_no_healthy_one(early, longest, retry_after):
+    assert after_refusals(lambda now, job: job == 0, early, 30, retry_after) < longest
+
+
+def test_a_small_fleet_fills_fixed_windows():
+    endpoint = Endpoint(Windows(60), latency=(1, 3))
+    ended = run_fleet(endpoint, 40)
+    assert all_completed(ended)
+    assert max(at for _, at in ended) < 5 * 60
+
+
+@pytest.mark.parametrize("says_when", [True, False])
+def test_three_requests_a_minute_lose_nobody(says_when):
+    assert all_completed(run_fleet(Endpoint(Windows(3, says_when=says_when), latency=(1, 3)), 4))
+
+
 async def test_a_server_that_has_accepted_one_connection_is_not_given_up_for_refusing_others():
     async def hang_up(stream, seen):
         return False
