@@ -40,20 +40,30 @@ class Limits:
     """Levels of subagents."""
     max_children: int | None = attrs.field(default=100, validator=_COUNT)
     """Subagents at once, on all levels together."""
-    _given: tuple[str, ...] = attrs.field(init=False, repr=False, eq=False)
+    _given: frozenset[str] | None = attrs.field(default=None, alias="_given", repr=False, eq=False)
+    """The fields that were set. Only `attrs.evolve` passes this, along with every other field."""
+    _named: frozenset[str] = attrs.field(init=False, repr=False, eq=False)
 
-    def __new__(cls, **given: Any) -> Self:
+    def __new__(cls, **named: Any) -> Self:
         self = super().__new__(cls)
-        fields = attrs.fields_dict(cls)
-        if len(given) == len(fields) - 1:  # From `attrs.evolve`, which passes on the defaults too.
-            given = {name: it for name, it in given.items() if name in fields and it != fields[name].default}
-        object.__setattr__(self, "_given", tuple(given))
+        object.__setattr__(self, "_named", frozenset(named))
         return self
+
+    def __attrs_post_init__(self) -> None:
+        given = self._named
+        if self._given is not None:
+            fields = (field for field in attrs.fields(Limits) if field.eq)
+            given = self._given | {it.name for it in fields if getattr(self, it.name) != it.default}
+        object.__setattr__(self, "_given", given)
+
+
+def fields_set(limits: Limits) -> dict[str, Any]:
+    given = limits._given or ()  # pyright: ignore[reportPrivateUsage]
+    return {name: getattr(limits, name) for name in sorted(given)}
 
 
 def merged(base: Limits, over: Limits) -> Limits:
-    given = over._given  # pyright: ignore[reportPrivateUsage]
-    return attrs.evolve(base, **{name: getattr(over, name) for name in given})
+    return Limits(**fields_set(base) | fields_set(over))
 
 
 @attrs.frozen

@@ -226,7 +226,7 @@ def _by_model(kind: type, table: Object, where: str) -> Object:
 
 
 def _build(kind: type, table: Object, where: str) -> Any:
-    fields = {name: field for name, field in attrs.fields_dict(kind).items() if field.init}
+    fields = {name: field for name, field in attrs.fields_dict(kind).items() if name[0] != "_"}
     _check_names(table, fields, where)
     try:
         for name, field in fields.items():

@@ -8,7 +8,7 @@ import attrs
 from ...agents import Agent, ConfigError
 from ...agents._json import dumps, loads
 from .. import _entries as e
-from .._limits import Limits
+from .._limits import Limits, fields_set
 from .._options import checked_limits
 from .._retry import RetryPolicy
 
@@ -42,7 +42,7 @@ def place(queue: str, agent: Agent | str, options: Mapping[str, Any]) -> e.Place
     plain = {key: options[key] for key in _PLAIN if key in options}
     if "limits" in options:
         limits = checked_limits(options["limits"])
-        plain["limits"] = {key: _number(getattr(limits, key)) for key in limits._given}  # pyright: ignore[reportPrivateUsage]
+        plain["limits"] = {key: _number(value) for key, value in fields_set(limits).items()}
     if "retry" in options:
         if type(options["retry"]) is not RetryPolicy:
             raise ConfigError(

@@ -314,6 +314,19 @@ async def test_evolving_a_runs_limits_does_not_lift_the_supervisors(autojump_clo
     assert result.reason == "max_total_tokens"
 
 
+@pytest.mark.parametrize(
+    "limits",
+    [
+        attrs.evolve(Limits(max_iterations=15), tool_timeout=5),
+        Limits(**{name: value for name, value in attrs.asdict(Limits()).items() if name[0] != "_"}),
+    ],
+)
+async def test_a_limit_that_is_set_to_its_default_still_replaces_the_supervisors(limits, autojump_clock):
+    agent = Agent(ScriptedModel(lambda request: call("search", query="x")), tools=[search])
+    async with open_supervisor(limits=Limits(max_iterations=2)) as supervisor:
+        assert (await supervisor.run(agent, "go", limits=limits)).iterations == 15
+
+
 async def test_a_budget_holds_for_a_model_that_reports_no_usage(autojump_clock):
     agent = Agent(ScriptedModel(lambda request: "ok", usage=Usage()))
     async with open_supervisor(budget=Budget(tokens=1500)) as supervisor:
