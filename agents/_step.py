@@ -13,7 +13,7 @@ from ._errors import CrecheError, InvalidValue, ProviderError, ToolError, descri
 from ._hooks import Hook, call_hook
 from ._interrupts import protected
 from ._json import Object
-from ._messages import NO_USAGE, Message, ToolCall, Usage, as_messages, unanswered
+from ._messages import NO_USAGE, Message, ToolCall, Usage, VendorState, as_messages, unanswered
 from ._model import Chunk, Reply, info_of
 from ._replies import NO_ANSWER, answer_of, call_key, request_for, settle
 from ._signature import ToolContext
@@ -23,6 +23,8 @@ _T = TypeVar("_T")
 
 TOOL_FAILURES = (Exception, SystemExit)
 """What a tool may raise without ending its session."""
+
+_CORRECTION = VendorState("creche", "correction")  # Marks a user's message that begins no new run.
 
 
 @attrs.frozen(kw_only=True)
@@ -69,7 +71,7 @@ async def call_model(
             listening = False
 
     messages, provider = as_messages(conversation, finished=True), providers_of(agent)[0]
-    first = not messages or messages[-1].role != "tool"
+    first = not messages or (messages[-1].role != "tool" and messages[-1].state != _CORRECTION)
     request = request_for(agent, info_of(provider), messages, first=first)
     try:
         reply = await provider.complete(request, forward if on_chunk else None)
@@ -137,7 +139,7 @@ class _BareHalves(Struct):
             raise ProviderError(NO_ANSWER[self.reply.stop_reason])
         self.conversation.append(self.reply.message)
         if self.reply.correction:
-            self.conversation.append(Message("user", self.reply.correction))
+            self.conversation.append(Message("user", self.reply.correction, state=_CORRECTION))
 
     async def run_tools(self) -> None:
         self.results = await run_tools(self.agent, self.conversation)

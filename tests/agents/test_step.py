@@ -168,6 +168,14 @@ async def test_only_unanswered_calls_run_and_the_model_is_not_asked():
     assert await run_tools(agent, step.conversation) == []
 
 
+async def test_a_correction_does_not_force_the_tool_again():
+    agent = agent_that_says(call("search"), "many", "3", tool_choice="search", output_type=int)
+    conversation = TASK
+    for _ in range(3):
+        conversation = (await execute_step(agent, conversation)).conversation
+    assert [request.tool_choice for request in agent.model.requests] == ["search", "auto", "auto"]
+
+
 async def test_the_request_carries_the_agents_settings_and_forces_a_tool_only_once():
     agent = agent_that_says(
         call("search"), "ok", instructions="Be brief.", tool_choice="search", extra={"seed": 1}
