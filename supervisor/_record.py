@@ -90,6 +90,8 @@ class Record(Struct, eq=False, weakref=True):
     run: Run = field(default_factory=Run)
     inputs: tuple[tuple[Message, ...], ...] = ()
     """The first and the latest."""
+    first_turn: tuple[Run, int] | None = None
+    """Once there is a later input, the last run on the first, and where it ends in the conversation."""
     decisions: dict[int, e.Decided] = field(default_factory=dict[int, e.Decided])
     """What people decided, by position."""
     spent: dict[str, Usage] = field(default_factory=dict[str, Usage])
@@ -165,6 +167,8 @@ class Record(Struct, eq=False, weakref=True):
         return call_key(self.opened.token if self.opened else self.id, call.position)
 
     def _begin(self, messages: tuple[Message, ...]) -> None:
+        if messages and len(self.inputs) == 1:
+            self.first_turn = self.run, len(self.conversation)
         self.run = Run(self.run.number + 1, len(self.conversation))
         if messages:
             self.inputs = (*self.inputs[:1], messages)

@@ -110,6 +110,18 @@ def result_of(
     return result
 
 
+def answer_to(messages: tuple[Message, ...], latest: Result, output: Output | None) -> Result:
+    """The result for a job with this input. It is `latest`, unless the conversation has since gone on."""
+    record: Record | None = getattr(latest, "_record", None)
+    if not (messages and record and record.first_turn) or messages == record.inputs[-1]:
+        return latest
+    run, length = record.first_turn
+    then = Record(record.id, record.opened, conversation=record.conversation[:length], run=run)
+    result = result_of(then, output=output, index=latest.index)
+    object.__setattr__(result, "_record", record)
+    return result
+
+
 def approvals_of(record: Record) -> list[Approval]:
     """The session's own calls that wait for a person."""
     asked = [call.asked for call in record.calls.values() if call.asked and call.is_waiting]

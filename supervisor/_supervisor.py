@@ -36,7 +36,7 @@ from ._options import (
     hooks_of,
 )
 from ._permissions import Allow, Deny, PermissionHook
-from ._result import Approval, Result, result_of
+from ._result import Approval, Result, answer_to, result_of
 from ._retry import RetryHook, RetryPolicy
 from ._runner import current_session
 from ._session import Session
@@ -63,7 +63,8 @@ class Supervisor:
         job = Job(input, **options)
         plan = self._plan(agent=agent).with_options(job.options)
         await trio.lowlevel.checkpoint()
-        return await self._fleet.run(session_for(job.options), plan, _opening(job, job.options))
+        result = await self._fleet.run(session_for(job.options), plan, _opening(job, job.options))
+        return answer_to(job.input, result, output_of(agent))
 
     async def spawn(self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]) -> Session:
         """Start a session as `run` does, and return once it is recorded, or raise `JournalError`.
@@ -110,7 +111,8 @@ class Supervisor:
             options = {**shared, **job.options} if shared else job.options
             state = session_for(options, age)
             state.index = index
-            return await fleet.run(state, plan.with_options(job.options), _opening(job, options))
+            result = await fleet.run(state, plan.with_options(job.options), _opening(job, options))
+            return answer_to(job.input, result, output_of(agent))
 
         window = fleet.max_sessions + min(fleet.max_queued, max(fleet.max_sessions, 16))
         async with open_results(jobs, run, window, lambda: fleet.closed) as results:

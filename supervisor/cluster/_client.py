@@ -32,7 +32,7 @@ from .._options import (
 )
 from .._permissions import Allow, Deny
 from .._record import Record
-from .._result import Approval, Result, result_of
+from .._result import Approval, Result, answer_to, result_of
 from .._state import checked_id, session_for
 from ._placement import place
 from ._records import check_url, is_due
@@ -58,7 +58,9 @@ class Cluster:
         self, agent: Agent | str, input: Input | None = None, **options: Unpack[JobOptions]
     ) -> Result:
         """Run a session and wait for its result. A known `id` is joined, continued or returned."""
-        return await (await self.spawn(agent, input, **options)).result()
+        job = Job(input, **options)
+        id = await self._submit(agent, job.input, job.options)
+        return _result(await self._watcher.wait(id), agent, job.input)
 
     async def spawn(
         self, agent: Agent | str, input: Input | None = None, **options: Unpack[JobOptions]
@@ -80,7 +82,7 @@ class Cluster:
 
         async def run(job: Job, index: int, _age: int) -> Result:
             id = await self._submit(agent, job.input, {**shared, **job.options})
-            return _result(await self._watcher.wait(id), agent, index)
+            return _result(await self._watcher.wait(id), agent, job.input, index)
 
         async with open_results(jobs, run, self._max_sessions, lambda: False) as results:
             yield results
@@ -217,5 +219,8 @@ async def open_cluster(
             nursery.cancel_scope.cancel()
 
 
-def _result(record: Record, agent: Agent | str | None, index: int | None = None) -> Result:
-    return result_of(record, output=output_of(agent) if isinstance(agent, Agent) else None, index=index)
+def _result(
+    record: Record, agent: Agent | str | None, input: tuple[Message, ...] = (), index: int | None = None
+) -> Result:
+    output = output_of(agent) if isinstance(agent, Agent) else None
+    return answer_to(input, result_of(record, output=output, index=index), output)

@@ -9,7 +9,7 @@ import trio
 
 from creche.agents import Agent, ConfigError, Message, Reply, TextReAct, ToolContext, Usage, tool
 from creche.agents.testing import ScriptedModel, call
-from creche.supervisor import Closed, Limits, RunError, SessionBusy, open_supervisor
+from creche.supervisor import Closed, Job, Limits, RunError, SessionBusy, open_supervisor
 
 
 async def add(a: int, b: int) -> int:
@@ -267,6 +267,21 @@ async def test_one_session_has_one_runner(autojump_clock):
         assert (await session.run()).output == "ok"
         with pytest.raises(ConfigError, match="other input"):
             await supervisor.run(agent, "something else", id="s")
+
+
+async def test_a_job_that_comes_again_gets_its_own_answer_after_later_turns(autojump_clock):
+    model = ScriptedModel(lambda request: f"to {request.messages[-1].content}")
+    agent = Agent(model)
+    async with open_supervisor() as supervisor:
+        first = await supervisor.run(agent, "A", id="s")
+        session = await supervisor.create(agent, id="s")
+        await session.run("B")
+        latest = await session.run("C")
+        assert await supervisor.run(agent, "A", id="s") == first
+        assert await supervisor.run(agent, "C", id="s") == await supervisor.run(agent, id="s") == latest
+        async with supervisor.map(agent, [Job("A", id="s")]) as results:
+            assert [(result.output, result.index) async for result in results] == [("to A", 0)]
+    assert len(model.requests) == 3
 
 
 async def test_a_finished_session_that_nobody_holds_is_freed_without_the_collector(autojump_clock):
