@@ -106,18 +106,17 @@ class LeanRoute:
 
     async def post(self, body: bytes) -> Response:
         await trio.lowlevel.checkpoint_if_cancelled()
-        request = b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
         connections = Connections.current()
         sock, reused = await connections.take(self._origin)
         exchange = _Exchange(connections, self._origin, sock)
         try:
-            return await exchange.begin(request)
+            return await exchange.begin(self._head, body)
         except ProviderError:
             # A server may close a kept-alive connection just as it is reused.
             if exchange.received or not reused:
                 raise
         sock, _ = await connections.take(self._origin, reuse=False)
-        return await _Exchange(connections, self._origin, sock).begin(request)
+        return await _Exchange(connections, self._origin, sock).begin(self._head, body)
 
 
 class _Exchange:
@@ -138,10 +137,10 @@ class _Exchange:
         self.status = self.received = 0
         self.headers: Headers = {}
 
-    async def begin(self, request: bytes) -> "_Exchange":
+    async def begin(self, head: bytes, body: bytes) -> "_Exchange":
         try:
             try:  # noqa: SIM105
-                await send(self._sock, request)
+                await send(self._sock, b"%b%d\r\n\r\n%b" % (head, len(body), body))
             except OSError:
                 pass  # A server that refuses a request early still sends its reason, so read on.
             while not self.status:
