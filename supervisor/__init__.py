@@ -7,7 +7,6 @@ if TYPE_CHECKING:
     from . import events
     from ._chains import Chain, ConversationalChain, SequentialChain
     from ._errors import Closed, JournalError, RunError, SessionBusy
-    from ._gate import GateStatistics
     from ._limits import Budget, Limits, Price, RateLimit
     from ._options import Job, Outgoing
     from ._permissions import Allow, Ask, Deny, PermissionRequest, Rules
@@ -15,13 +14,13 @@ if TYPE_CHECKING:
     from ._result import Approval, Result
     from ._retry import Failure, GiveUp, Retry, RetryPolicy
     from ._session import Session
-    from ._statistics import Statistics
+    from ._statistics import GateStatistics, Statistics
     from ._subagent import subagent
     from ._supervisor import Supervisor, open_supervisor
 else:
     # Those that most programs need come first. The pools come last, since asyncio is slow to import.
     _MODULES = (
-        "errors limits permissions options result retry statistics session supervisor subagent chains pools"
+        "errors limits permissions options result retry session supervisor statistics subagent chains pools"
     )
 
     def __getattr__(name: str) -> object:

@@ -19,6 +19,7 @@ from ._approvals import awaits_people
 from ._errors import Closed, SessionBusy
 from ._gate import Gates
 from ._journal import Journal
+from ._ledger import Ledger
 from ._log import warn
 from ._opening import Opening, check_input
 from ._options import Plan
@@ -28,7 +29,6 @@ from ._queue import Slots
 from ._result import Result, result_of
 from ._runner import Runner
 from ._state import SessionState
-from ._statistics import Ledger
 
 if TYPE_CHECKING:
     from ._stream import EventStream

@@ -1,18 +1,23 @@
-"""What a fleet has done and spent."""
-
-import collections
-from collections.abc import Mapping
+"""Snapshots of a fleet."""
 
 import attrs
-from msgspec import Struct, field
+import trio
 
-from ..agents import ConfigError, Usage
-from ..agents._messages import NO_USAGE
-from ._gate import GateStatistics
-from ._limits import Budget, for_model
-from ._result import Result
+from ..agents import Usage
+from ..agents._threads import abandoned_threads
+from ._fleet import Fleet
+from ._gate import Gate
 
-_WINDOW = 10
+
+@attrs.frozen(kw_only=True)
+class GateStatistics:
+    model: str
+    rate: float | None
+    """The requests a second that it lets through, or `None` while it sets no pace."""
+    queued: int
+    in_flight: int
+    breaker: str
+    """`closed` or `open`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -41,54 +46,29 @@ class Statistics:
     gates: tuple[GateStatistics, ...]
 
 
-class Ledger(Struct):
-    """The running totals behind `Statistics` and the `Budget`. Pure: it is handed the time."""
-
-    budget: Budget
-    began: float
-    steps: int = 0
-    usage: Usage = NO_USAGE
-    cost: float = 0
-    retries: int = 0
-    restarts: int = 0
-    ended: collections.Counter[str] = field(default_factory=collections.Counter[str])
-    _marks: collections.deque[tuple[float, int, int]] = field(
-        default_factory=lambda: collections.deque[tuple[float, int, int]](maxlen=_WINDOW + 1)
+def statistics_of(fleet: Fleet) -> Statistics:
+    ledger = fleet.ledger
+    steps_per_second, tokens_per_second = ledger.rates(trio.current_time())
+    running = sum(runner.clock.started_at is not None for runner in fleet.live.values())
+    return Statistics(
+        queued=len(fleet.live) - running,
+        running=running,
+        waiting=len(fleet.parking),
+        **{name: ledger.ended[name] for name in ("completed", "limited", "failed", "cancelled", "suspended")},
+        steps=ledger.steps,
+        steps_per_second=steps_per_second,
+        usage=ledger.usage,
+        tokens_per_second=tokens_per_second,
+        cost=ledger.cost,
+        retries=ledger.retries,
+        restarts=ledger.restarts,
+        abandoned_threads=abandoned_threads(),
+        gates=tuple(map(_of_gate, fleet.gates)),
     )
 
-    @property
-    def has_cap(self) -> bool:
-        return self.budget.tokens is not None or self.budget.cost is not None
 
-    @property
-    def is_spent(self) -> bool:
-        tokens, cost = self.budget.tokens, self.budget.cost
-        return (tokens is not None and self.usage.total_tokens >= tokens) or (
-            cost is not None and self.cost >= cost
-        )
-
-    def check_priced(self, model: str) -> None:
-        prices: Mapping[str, object] = self.budget.prices
-        if self.budget.cost is not None and for_model(prices, model) is None:
-            raise ConfigError(
-                f"the budget has no price for {model}; add prices={{{model!r}: (input, output)}}"
-            )
-
-    def count_step(self, now: float, model: str, usage: Usage) -> None:
-        if not self._marks or now >= self._marks[-1][0] + 1:
-            self._marks.append((now, self.steps, self.usage.total_tokens))
-        self.steps += 1
-        self.usage += usage
-        if self.budget.prices and (price := for_model(self.budget.prices, model)):
-            self.cost += price.cost(usage)
-
-    def count_end(self, result: Result) -> None:
-        self.ended["suspended" if result.reason == "suspended" else result.status] += 1
-
-    def rates(self, now: float) -> tuple[float, float]:
-        """Steps and tokens a second."""
-        span = max(1, min(_WINDOW, now - self.began))
-        for at, steps, tokens in self._marks:
-            if at >= now - _WINDOW:
-                return (self.steps - steps) / span, (self.usage.total_tokens - tokens) / span
-        return 0, 0
+def _of_gate(gate: Gate) -> GateStatistics:
+    breaker = "open" if gate.is_open else "closed"
+    return GateStatistics(
+        model=gate.name, rate=gate.rate, queued=gate.queued, in_flight=gate.in_flight, breaker=breaker
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-import attrs
+from msgspec import Struct
 
 from ..agents import Agent, ConfigError, Message, Tool, ToolError, Usage
 from ..agents._json import Object
@@ -24,8 +24,7 @@ _TASK = {"type": "string", "description": "The whole task. The agent sees nothin
 _OF_THE_ENDPOINT = ("auth", "quota", "outage", "unreachable")
 
 
-@attrs.frozen
-class Delegate:
+class Delegate(Struct, frozen=True):
     """The function of a `subagent` tool. A supervisor sees it and runs the child itself."""
 
     agent: Agent

@@ -12,13 +12,13 @@ from ..agents._checks import check_number
 from ..agents._hooks import Hook
 from ..agents._interrupts import protected, protected_block
 from ..agents._nursery import open_plain_nursery
-from ..agents._threads import abandoned_threads
 from ..agents.providers._connections import Connections
 from . import _entries as e
 from ._approvals import pending_approvals, record_decision
 from ._fleet import Fleet
 from ._gate import Gates
 from ._journal import Location, open_journal
+from ._ledger import Ledger
 from ._limits import Budget, Limits, RateLimit
 from ._map import Jobs, open_results
 from ._model_calls import choices_for
@@ -41,10 +41,10 @@ from ._retry import RetryHook, RetryPolicy
 from ._runner import current_session
 from ._session import Session
 from ._state import checked_id, session_for
-from ._statistics import Ledger, Statistics
 
 if TYPE_CHECKING:
     from ._chains import Chain
+    from ._statistics import Statistics
     from .events import Event
 
 
@@ -178,28 +178,10 @@ class Supervisor:
             await fleet.drain(timeout)
         await trio.lowlevel.checkpoint()
 
-    def statistics(self) -> Statistics:
-        fleet, ledger = self._fleet, self._fleet.ledger
-        steps_per_second, tokens_per_second = ledger.rates(trio.current_time())
-        running = sum(runner.clock.started_at is not None for runner in fleet.live.values())
-        return Statistics(
-            queued=len(fleet.live) - running,
-            running=running,
-            waiting=len(fleet.parking),
-            **{
-                name: ledger.ended[name]
-                for name in ("completed", "limited", "failed", "cancelled", "suspended")
-            },
-            steps=ledger.steps,
-            steps_per_second=steps_per_second,
-            usage=ledger.usage,
-            tokens_per_second=tokens_per_second,
-            cost=ledger.cost,
-            retries=ledger.retries,
-            restarts=ledger.restarts,
-            abandoned_threads=abandoned_threads(),
-            gates=fleet.gates.statistics(),
-        )
+    def statistics(self) -> "Statistics":
+        from ._statistics import statistics_of
+
+        return statistics_of(self._fleet)
 
 
 def _opening(job: Job, options: Mapping[str, Any]) -> Opening:

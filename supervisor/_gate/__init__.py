@@ -2,15 +2,15 @@
 
 import collections
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import trio
 
 from ...agents import ModelInfo, Provider
 from .._limits import RateLimit, for_model
-from ._gate import Caller, Gate, GateStatistics, Ticket
+from ._gate import Caller, Gate, Ticket
 
-__all__ = ["Caller", "Gate", "GateStatistics", "Gates", "Ticket"]
+__all__ = ["Caller", "Gate", "Gates", "Ticket"]
 
 _IDLE = 256  # How many keep what they have learnt while no run uses them.
 
@@ -29,5 +29,5 @@ class Gates:
             self._latest.append(gate)
         return gate
 
-    def statistics(self) -> tuple[GateStatistics, ...]:
-        return tuple(gate.statistics() for gate in self._by_key.values())
+    def __iter__(self) -> Iterator[Gate]:
+        return self._by_key.values()

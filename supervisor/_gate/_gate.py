@@ -2,7 +2,6 @@
 
 import math
 
-import attrs
 import trio
 from msgspec import Struct
 
@@ -16,17 +15,6 @@ from ._breaker import Breaker
 from ._ceiling import Ceiling
 from ._meters import Quota, Spacing
 from ._pacer import STUCK, Pacer
-
-
-@attrs.frozen(kw_only=True)
-class GateStatistics:
-    model: str
-    rate: float | None
-    """The requests a second that it lets through, or `None` while it sets no pace."""
-    queued: int
-    in_flight: int
-    breaker: str
-    """`closed` or `open`."""
 
 
 class Caller(Struct, eq=False):
@@ -71,8 +59,8 @@ class Gate:
         self._extra_tokens: float | None = None  # What calls cost beyond the guess at their request.
         self._max_tokens = info.max_tokens or 4096
         self._quotas: dict[str, Quota] = {}
-        self._queue, self._queued = FairQueue[Ticket | None](), 0
-        self._in_flight = self._sends = self._refusals = self._last_success = 0
+        self._queue, self.queued = FairQueue[Ticket | None](), 0
+        self.in_flight = self._sends = self._refusals = self._last_success = 0
         self._last_refusal = self._in_a_row = 0
         self._refusing_since: float | None = None
         self._timer: trio.CancelScope | None = None
@@ -80,6 +68,11 @@ class Gate:
     @property
     def counts_tokens(self) -> bool:
         return self._tokens is not None
+
+    @property
+    def rate(self) -> float | None:
+        rates = [self._pacer.rate, self._requests and self._requests.per_minute / 60]
+        return min(filter(None, rates), default=None)
 
     @property
     def is_open(self) -> bool:
@@ -97,23 +90,23 @@ class Gate:
 
     def is_worth_trying(self, now: float) -> bool:
         """Whether the endpoint is up, or a probe may go at once."""
-        return not self.is_open or (not self._queued and self._ready_at() <= now)
+        return not self.is_open or (not self.queued and self._ready_at() <= now)
 
     def enter_nowait(self, caller: Caller) -> Ticket | None:
         now = trio.current_time()
-        return None if self._queued or self._ready_at() > now else self._issue(caller, now)
+        return None if self.queued or self._ready_at() > now else self._issue(caller, now)
 
     async def enter(self, caller: Caller) -> Ticket | None:
         waiter = Waiter[Ticket | None](caller.rank, caller)
         self._queue.push(waiter)
-        self._queued += 1
+        self.queued += 1
         if self._timer is None:
             self._timer = trio.CancelScope()
             self._nursery.start_soon(self._release_in_turn)
         try:
             return await waiter.wait()
         except BaseException:
-            self._queued -= 1
+            self.queued -= 1
             self._look_again()
             raise
 
@@ -148,7 +141,7 @@ class Gate:
         if self.is_open and not was_open:
             warn("gate.opened", model=self.name, error=str(error))
             for waiter in [waiter for waiter in self._queue if waiter.wish.has_others]:
-                self._queued -= 1
+                self.queued -= 1
                 waiter.serve(None)
         self._leave()
 
@@ -163,7 +156,7 @@ class Gate:
 
     def give_up(self, waited: float) -> ProviderError:
         """The error for a call that stops waiting. When the last one has, the gate starts afresh."""
-        if not self._queued:
+        if not self.queued:
             self._pacer, self._ceiling, self._refusing_since = Pacer(), Ceiling(), None
             self._breaker.close()
             self._quotas.clear()
@@ -172,16 +165,6 @@ class Gate:
             return ProviderError(str(last), kind=last.kind)
         why = f"gave up after {waited:.0f} s without a success (max_outage). Last error: {last}"
         return ProviderError(why, kind="outage", retryable=True, status=last.status)
-
-    def statistics(self) -> GateStatistics:
-        rates = [self._pacer.rate, self._requests and self._requests.per_minute / 60]
-        return GateStatistics(
-            model=self.name,
-            rate=min(filter(None, rates), default=None),
-            queued=self._queued,
-            in_flight=self._in_flight,
-            breaker="open" if self.is_open else "closed",
-        )
 
     def _refuse(self, now: float, ticket: Ticket, retry_after: float | None) -> None:
         met = ticket.ahead - self._refusals  # Less those ahead of it that have been refused since.
@@ -202,7 +185,7 @@ class Gate:
             quota.trickles &= quota.ready_at(self._sends) == -math.inf
 
     def _ready_at(self) -> float:
-        if self._in_flight >= self._max_in_flight or self._in_flight >= self._ceiling.limit:
+        if self.in_flight >= self._max_in_flight or self.in_flight >= self._ceiling.limit:
             return math.inf
         when = max(self._pacer.ready_at, self._breaker.ready_at())
         for meter in (self._requests, self._tokens):
@@ -219,14 +202,14 @@ class Gate:
         if self._tokens:
             tokens = caller.tokens + (self._max_tokens if self._extra_tokens is None else self._extra_tokens)
             self._tokens.spend(now, tokens)
-        ahead, evidence = self._in_flight + self._refusals, self._breaker.send(now, caller.first_failure)
-        self._in_flight += 1
+        ahead, evidence = self.in_flight + self._refusals, self._breaker.send(now, caller.first_failure)
+        self.in_flight += 1
         self._sends += 1
         self._pacer.send(now, self._sends)
         return Ticket(caller, self._sends, now, ahead, evidence, tokens)
 
     def _leave(self) -> None:
-        self._in_flight -= 1
+        self.in_flight -= 1
         self._look_again()
 
     def _look_again(self) -> None:
@@ -236,12 +219,12 @@ class Gate:
     @protected
     async def _release_in_turn(self) -> None:
         try:
-            while self._queued:
+            while self.queued:
                 now = trio.current_time()
                 while self._ready_at() <= now and (waiter := self._next_waiter()):
-                    self._queued -= 1
+                    self.queued -= 1
                     waiter.serve(self._issue(waiter.wish, now))
-                self._timer = trio.CancelScope(deadline=self._ready_at() if self._queued else now)
+                self._timer = trio.CancelScope(deadline=self._ready_at() if self.queued else now)
                 with self._timer:
                     await trio.sleep_forever()
         finally:
