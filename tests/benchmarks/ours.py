@@ -1,6 +1,7 @@
 """creche on its default policies, through the Trio API and through both pools."""
 
 import functools
+import gc
 import importlib
 
 import trio
@@ -72,6 +73,8 @@ async def streamed(agent, work, record):
 
 async def lateness(agent, work, record):
     """Run the sessions beside a timer. Every tick that a stall covers counts, not just the first."""
+    if work.collect_every:
+        gc.set_threshold(work.collect_every)
     late, began = [], trio.current_time()
 
     async def tick():

@@ -116,22 +116,20 @@ def pools(bench):
 
 def streaming(bench):
     """A reply of 500 chunks, written one at a time."""
-    count, chunks = bench.scaled(50), 500 if bench.size >= 0.1 else 10
-    case = {"sessions": count, "steps": 0, "chunks": chunks}
-    runs = bench.medians({who: {"who": who, **case} for who in ("creche", *bench.peers)})
-    rows = [
-        (who, f"{run['cpu'] / 1000:,.1f}", f"{run['cpu'] / chunks:,.0f}", times(run, runs["creche"]))
-        if run["finished"]
-        else (who, f"{UNFINISHED} in {bench.cap:g} s", "", "")
-        for who, run in runs.items()
-    ]
-    heads = (
-        f"{count:,} replies of {chunks} chunks",
-        "CPU per reply (ms)",
-        "CPU per chunk (µs)",
-        "Times creche",
-    )
-    return Section(table(heads, rows))
+    count, chunks, tables = bench.scaled(50), 500 if bench.size >= 0.1 else 10, []
+    for pace, gap in (("back to back", 0), ("10 ms apart", 0.01)):
+        case = {"sessions": count, "steps": 0, "chunks": chunks, "gap": gap}
+        cases = {who: {"who": who, **case} for who in ("creche", *bench.peers)}
+        runs = bench.medians(cases, repeat_peers=True)
+        rows = [
+            (who, f"{run['cpu'] / 1000:,.1f}", f"{run['cpu'] / chunks:,.0f}", times(run, runs["creche"]))
+            if run["finished"]
+            else (who, f"{UNFINISHED} in {bench.cap:g} s", "", "")
+            for who, run in runs.items()
+        ]
+        title = f"{count:,} replies of {chunks} chunks, {pace}"
+        tables.append(table((title, "CPU per reply (ms)", "CPU per chunk (µs)", "Times creche"), rows))
+    return Section("\n\n".join(tables))
 
 
 def startup(bench):
@@ -162,8 +160,13 @@ def startup(bench):
 def lateness(bench):
     """How late a timer fires beside 10,000 sessions."""
     count, seconds, rows = bench.scaled(10_000), 10 * bench.size, []
-    for name, ramp in ((f"Started over {seconds:g} s", seconds), ("Started all at once", 0)):
-        run = measure(who="lateness", sessions=count, steps=1, latency=seconds, ramp=ramp)
+    cases = {
+        f"Started over {seconds:g} s": {"ramp": seconds},
+        "The same, after `gc.set_threshold(20_000)`": {"ramp": seconds, "collect_every": 20_000},
+        "Started all at once": {},
+    }
+    for name, case in cases.items():
+        run = measure(who="lateness", sessions=count, steps=1, latency=seconds, **case)
         rows.append((name, *(f"{run[figure] * 1000:,.1f}" for figure in ("median", "p99", "worst"))))
     heads = (f"{count:,} sessions, {seconds:g} s a reply", "Median (ms)", "p99 (ms)", "Worst (ms)")
     return Section(table(heads, rows))

@@ -15,11 +15,13 @@ class Work:
     steps = 5  # Tool calls in a session. The answer is one more model call.
     latency = 0.05  # Seconds before each reply.
     chunks = 0  # If set, the answer is streamed in this many pieces.
+    gap = 0.01  # Seconds between the pieces.
     tools = "async"  # Or "def", "many" or "large".
     retries = 0  # If set, it replaces a peer's default.
     journal = False
     tls = False
     ramp = 0.0  # Seconds over which the sessions start, for "lateness".
+    collect_every = 0  # If set, the garbage collector's first threshold.
     faults = 0.0  # The share of requests that fail.
     rate = 0.0  # The requests a second above which the server refuses.
     outage = 0.0  # Seconds of failure, from the first request.

@@ -15,7 +15,6 @@ import httptools
 import msgspec
 from script import Work, pieces
 
-CHUNK_GAP = 0.01
 FAULTS = (500, 503, 429, "page", "reset", "cut")
 COUNTS = ("connections", "requests", "failed", "invalid", "at_once")
 USAGE = {"prompt_tokens": 60, "completion_tokens": 12, "total_tokens": 72}
@@ -105,7 +104,8 @@ def stream(call, texts, finish_reason):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, weather, counts, begun):
+    def __init__(self, weather, counts, begun, gap):
+        self.gap = gap
         self.weather, self.counts, self.begun, self.body = weather, counts, begun, []
         self.parser, self.later = httptools.HttpRequestParser(self), asyncio.get_running_loop().call_later
 
@@ -149,7 +149,7 @@ class Connection(asyncio.Protocol):
     def trickle(self, writes):
         if data := next(writes, None):
             self.write(data)
-            self.later(CHUNK_GAP, self.trickle, writes)
+            self.later(self.gap, self.trickle, writes)
 
     def fail(self, fault):
         if fault == "reset":
@@ -170,7 +170,7 @@ async def serve(work, certificate):
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(certificate)
     server = await loop.create_server(
-        lambda: Connection(weather, counts, begun), "127.0.0.1", 0, backlog=16384, ssl=tls
+        lambda: Connection(weather, counts, begun, work.gap), "127.0.0.1", 0, backlog=16384, ssl=tls
     )
     print(f"http{'s' * work.tls}://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", flush=True)
     await asyncio.to_thread(sys.stdin.read)
