@@ -33,7 +33,7 @@ def signature(function):
         default = parameter.default
         if default is not parameter.empty and not isinstance(default, (str, int, float, tuple, type(None))):
             default = ...
-        if not parameter.name.startswith("_") and parameter.name != "self":
+        if not parameter.name.startswith("_") and parameter.name not in ("self", "supervisor"):
             shown.append(parameter.replace(annotation=parameter.empty, default=default))
     return str(inspect.Signature(shown)).replace("Ellipsis", "...")
 
