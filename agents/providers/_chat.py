@@ -194,8 +194,6 @@ class _Reader:
             self._stop, self.complete = _STOP_REASONS.get(reason, self._stop), True
 
     def _delta(self, delta: Json, *, whole: bool) -> None:
-        if len(delta) == 1 and type(text := delta.get("content")) is str:  # Most events of a stream.
-            return self._draft.content(text)
         details: Json = delta.get("reasoning_details") or ()
         if thought := delta.get("reasoning_content") or delta.get("reasoning"):
             self._draft.thinking(thought)
@@ -211,7 +209,6 @@ class _Reader:
             self._echo["extra_content"] = extra
         for fragment in delta.get("tool_calls") or ():
             self._fragment(fragment, whole=whole)
-        return None
 
     def _content(self, content: Json) -> None:
         if isinstance(content, str):

@@ -1,6 +1,5 @@
 """A reply's text as it arrives, whatever the protocol."""
 
-import collections
 import re
 
 from .._errors import ProviderError
@@ -19,7 +18,7 @@ class Draft:
     """Collects a reply's text and its chunks. It moves an inline `<think>` block from content to thinking."""
 
     def __init__(self, *, streaming: bool) -> None:
-        self.chunks = collections.deque[Chunk]()
+        self.chunks: list[Chunk] = []
         """What listeners have not had yet."""
         self._streaming = streaming
         self._texts: dict[str, list[str]] = {"thinking": [], "content": [], "tool_call": []}

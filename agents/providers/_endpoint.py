@@ -83,8 +83,8 @@ class Endpoint:
         else:
             _take_whole(reader, await _rest(response, start))
         reply = _reply_of(reader)
-        while on_chunk and draft.chunks:
-            await on_chunk(draft.chunks.popleft())
+        if on_chunk:
+            await _deliver(draft, on_chunk)
         return reply
 
     async def _stream(
@@ -104,8 +104,8 @@ class Endpoint:
                 if data:  # Otherwise the body ended inside an event, which is judged below.
                     raise _unreadable(error) from None
                 cause = describe(error)
-            while on_chunk and draft.chunks:
-                await on_chunk(draft.chunks.popleft())
+            if on_chunk and draft.chunks:
+                await _deliver(draft, on_chunk)
             if not data:
                 break
             if reader.complete:
@@ -161,6 +161,12 @@ async def _tail(response: Response, deadline: float) -> bytes:
     with contextlib.suppress(ProviderError), trio.move_on_at(deadline):
         return await response.read()
     return b""
+
+
+async def _deliver(draft: Draft, on_chunk: OnChunk) -> None:
+    chunks, draft.chunks = draft.chunks, []
+    for chunk in chunks:
+        await on_chunk(chunk)
 
 
 def _unreadable(error: BaseException) -> ProviderError:
