@@ -38,8 +38,8 @@ def number(
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest known one, or else all of them."""
-    names = sorted(known)
     import difflib
 
+    names = sorted(known)
     close = difflib.get_close_matches(word, names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(names) or '(none)'}"
