@@ -2,24 +2,34 @@
 
 from typing import TYPE_CHECKING
 
-from ._agent import Agent
-from ._errors import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout
-from ._messages import Message, ToolCall, Usage, VendorState
-from ._model import Allowance, Chunk, ModelInfo, Provider, Reply, Request
-from ._signature import ToolContext
-from ._step import Step, call_model, execute_step, run_tools
-from ._tools import Tool, tool
+from ._agent import Agent, Step, call_model, execute_step, run_tools
+from ._base import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout
+from ._core import (
+    Allowance,
+    Chunk,
+    Message,
+    ModelInfo,
+    Provider,
+    Reply,
+    Request,
+    Tool,
+    ToolCall,
+    Usage,
+    VendorState,
+    tool,
+)
+from ._schema import ToolContext
 from .providers import provider_for
 
 if TYPE_CHECKING:
-    from .providers._react import TextReAct
+    from ._react import TextReAct
 else:
 
     def __getattr__(name: str) -> object:
         """Few programs need the ReAct parser, so it loads when it is first named."""
         if name != "TextReAct":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .providers._react import TextReAct
+        from ._react import TextReAct
 
         return TextReAct
 

@@ -8,10 +8,8 @@ from __future__ import annotations
 import secrets
 from typing import TYPE_CHECKING, Any
 
-from ._errors import ConfigError, ToolError
-from ._json import Object
-from ._model import Provider
-from ._tools import Tool
+from ._base import ConfigError, Object, ToolError
+from ._core import Provider, Tool
 
 if TYPE_CHECKING:
     from langchain_core.language_models import LanguageModelLike

@@ -7,11 +7,8 @@ from typing import Any
 import attrs
 import trio
 
-from ._errors import ProviderError
-from ._hooks import call_hook
-from ._json import dumps
-from ._messages import Message, ToolCall, Usage
-from ._model import Chunk, ModelInfo, OnChunk, Reply, Request
+from ._base import ProviderError, call_hook, dumps
+from ._core import Chunk, Message, ModelInfo, OnChunk, Reply, Request, ToolCall, Usage
 
 __all__ = ["ScriptedModel", "call"]
 

@@ -1,4 +1,4 @@
-"""The supervisor's errors. The whole tree is drawn in `creche.agents._errors`."""
+"""The supervisor's errors. The whole tree is drawn in `creche.agents._base._errors`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..agents import CrecheError
 
 if TYPE_CHECKING:
-    from ._result import Result
+    from ._record import Result
 
 
 class JournalError(CrecheError):

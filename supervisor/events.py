@@ -3,7 +3,7 @@
 import attrs
 
 from ..agents import Chunk, Message, ProviderError, Reply, Request, ToolCall
-from ._result import Result
+from ._record import Result
 
 __all__ = [
     "Event",

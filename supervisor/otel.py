@@ -11,8 +11,7 @@ from typing import Any
 import attrs
 
 from ..agents import ConfigError, Message, Usage
-from ..agents._errors import describe
-from ..agents._json import dumps
+from ..agents._base import describe, dumps
 from . import events
 
 try:

@@ -13,7 +13,8 @@ import click
 
 import creche.agents
 import creche.supervisor
-from creche.supervisor import _cli, _options
+from creche.supervisor import _cli
+from creche.supervisor._policy import _options
 
 PIN = Path(__file__).with_name("public_api.txt")
 

@@ -11,9 +11,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from msgspec.structs import replace
 
-from .._checks import check_type, suggest
-from .._errors import ConfigError
-from .._model import Provider
+from .._base import ConfigError, check_type, suggest
+from .._core import Provider
 from ._endpoint import Endpoint
 from ._http import LeanRoute, Route
 from ._vendors import VENDORS
@@ -132,7 +131,10 @@ def _url(base_url: str, path: str, variable: str) -> tuple[str, str]:
 
 def _route(url: str, headers: Mapping[str, str], transport: httpx.AsyncBaseTransport | None) -> Route:
     if transport or any(name.lower().endswith("_proxy") for name in os.environ):
-        from ._httpx import HttpxRoute, proxy_transport  # httpx is slow to import.
+        from ._httpx import (
+            HttpxRoute,  # httpx is slow to import.
+            proxy_transport,  # httpx is slow to import.
+        )
 
         if transport := transport or proxy_transport(url):
             return HttpxRoute(url, headers, transport)

@@ -16,11 +16,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Raw, Struct, field
 
-from .._errors import ProviderError
-from .._json import Json, Object, dumps, is_array
-from .._messages import NO_USAGE, Message, ToolCall, Usage, VendorState, encode_each
-from .._model import Reply, Request
-from .._tools import Tool
+from .._base import Json, Object, ProviderError, dumps, is_array
+from .._core import NO_USAGE, Message, Reply, Request, Tool, ToolCall, Usage, VendorState, encode_each
 from ._draft import Draft
 from ._failures import body_error
 from ._framing import ServerSentEvents

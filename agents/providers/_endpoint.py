@@ -8,10 +8,8 @@ from collections.abc import Sequence
 import attrs
 import trio
 
-from .._errors import ConfigError, ProviderError, describe
-from .._interrupts import protected
-from .._json import dumps, loads, too_deep
-from .._model import ModelInfo, OnChunk, Reply, Request
+from .._base import ConfigError, ProviderError, describe, dumps, loads, protected, too_deep
+from .._core import ModelInfo, OnChunk, Reply, Request
 from ._draft import Draft
 from ._failures import http_error
 from ._framing import check_size

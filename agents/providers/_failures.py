@@ -2,8 +2,7 @@
 
 import re
 
-from .._errors import ProviderError
-from .._json import Json, dumps, is_array, is_object, loads, too_deep
+from .._base import Json, ProviderError, dumps, is_array, is_object, loads, too_deep
 from ._http import Headers
 from ._rate_headers import retry_after
 

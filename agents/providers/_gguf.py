@@ -11,8 +11,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import ConfigError
-from .._json import Object
+from .._base import ConfigError, Object
 
 _Tensor = NDArray[np.float32]
 

@@ -8,13 +8,8 @@ from typing import Any
 import trio
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-from .._asyncio import in_asyncio
-from .._errors import ProviderError, describe
-from .._interrupts import protected
-from .._json import Object, dumps, plain
-from .._messages import Message, ToolCall, Usage, VendorState
-from .._model import Chunk, ModelInfo, OnChunk, Reply, Request
-from .._nursery import open_plain_nursery
+from .._base import Object, ProviderError, describe, dumps, in_asyncio, open_plain_nursery, plain, protected
+from .._core import Chunk, Message, ModelInfo, OnChunk, Reply, Request, ToolCall, Usage, VendorState
 from ._failures import body_error, http_error
 
 # By words in the names of an exception's classes, since every vendor's SDK has its own.

@@ -16,8 +16,8 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._errors import ConfigError, ProviderError
-from .._model import ModelInfo, OnChunk, Provider, Reply, Request
+from .._base import ConfigError, ProviderError
+from .._core import ModelInfo, OnChunk, Provider, Reply, Request
 from ._chat import Chat
 from ._endpoint import Endpoint
 from ._http import LeanRoute

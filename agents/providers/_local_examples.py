@@ -7,10 +7,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from .._json import Object
-from .._messages import Message, ToolCall
-from .._model import Request
-from .._tools import Tool
+from .._base import Object
+from .._core import Message, Request, Tool, ToolCall
 
 
 def _example(question: str, tool: str, arguments: Object, result: str) -> list[Message]:

@@ -16,7 +16,7 @@ from typing import Any
 import filelock
 import huggingface_hub
 
-from .._errors import ConfigError, describe
+from .._base import ConfigError, describe
 from . import _gguf
 from ._local import log_path, model_path
 

@@ -5,7 +5,7 @@ import math
 import re
 import time
 
-from .._model import Allowance
+from .._core import Allowance
 from ._http import Headers
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}

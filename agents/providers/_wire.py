@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from .._json import Json, Object, dumps, is_object
-from .._messages import Message
-from .._model import Reply, Request
+from .._base import Json, Object, dumps, is_object
+from .._core import Message, Reply, Request
 from ._draft import Draft
 from ._framing import Lines
 

@@ -33,7 +33,7 @@ def main() -> None:
         status = 130
     except Exception as error:
         from ...agents import CrecheError
-        from ...agents._nursery import first_leaf
+        from ...agents._base import first_leaf
 
         if not isinstance(first := first_leaf(error), CrecheError):  # One full disk can fail many tasks.
             raise

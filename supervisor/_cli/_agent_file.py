@@ -13,11 +13,10 @@ import attrs
 import msgspec
 
 from ...agents import Agent, ConfigError, Tool, toolbox
-from ...agents._checks import suggest
-from ...agents._json import Json, Object, is_array, is_object, loads
+from ...agents._base import Json, Object, is_array, is_object, loads, suggest
 from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Rules
-from .._permissions import PermissionHook
-from .._subagent import Delegate
+from .._policy import PermissionHook
+from .._run import Delegate
 from ._imports import resolve
 
 _PLAIN: dict[str, Any] = {

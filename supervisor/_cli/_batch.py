@@ -13,9 +13,7 @@ import structlog
 import trio
 
 from ...agents import Agent, ConfigError
-from ...agents._errors import describe
-from ...agents._json import plain
-from ...agents._nursery import open_plain_nursery
+from ...agents._base import describe, open_plain_nursery, plain
 from .. import Job, Result, Supervisor, events, open_supervisor
 from .._errors import NoJournal
 from .._journal import open_journal

@@ -5,8 +5,7 @@ import re
 
 import msgspec
 
-from ...agents._errors import ConfigError
-from ...agents._json import Json, Object, clean, dumps, loads
+from ...agents._base import ConfigError, Json, Object, clean, dumps, loads
 from ._tables import column_name, no_such_column, tidy
 from ._text import MAX_ROW, TOO_LARGE, BadLine
 

@@ -6,9 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ...agents import Chunk, ConfigError
-from ...agents._json import plain
-from ...agents._nursery import open_plain_nursery
-from ...agents._threads import in_thread
+from ...agents._base import in_thread, open_plain_nursery, plain
 from .. import Allow, Approval, Deny, Result, Supervisor, events, open_supervisor
 from .._journal import open_journal
 from ._decisions import whole_arguments

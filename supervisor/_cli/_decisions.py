@@ -5,14 +5,12 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from ...agents import ConfigError
-from ...agents._checks import suggest
-from ...agents._json import Json, Object, is_object, loads
+from ...agents._base import Json, Object, is_object, loads, suggest
 from .. import Allow, Deny
-from .._approvals import record_decision, root_of
-from .._entries import Asked
 from .._journal import Journal, open_journal
-from .._record import Record
-from .._result import approval_id, approvals_of, result_of, split_approval_id
+from .._record import Record, approval_id, approvals_of, result_of, split_approval_id
+from .._record.entries import Asked
+from .._sessions import record_decision, root_of
 from ._journals import find_journal, read_status
 from ._sessions import asking, call_text, read_session
 from ._terminal import one_line, out, say

@@ -11,8 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ...agents import ConfigError
-from ...agents._checks import suggest
-from ...agents._errors import describe
+from ...agents._base import describe, suggest
 
 _OURS = (Path(__file__).parents[1], Path(__file__).parents[2] / "agents")
 _LIBRARIES = (*map(str, _OURS), *map(sysconfig.get_path, ("stdlib", "purelib")), "<")

@@ -16,9 +16,7 @@ from typing import Any
 
 import attrs
 
-from ...agents._checks import suggest
-from ...agents._errors import ConfigError
-from ...agents._json import Object, dumps, loads
+from ...agents._base import ConfigError, Object, dumps, loads, suggest
 from ._columns import Columns, fingerprint
 from ._json_rows import read_json
 from ._tables import find_header, looks_like_table, read_table, tidy

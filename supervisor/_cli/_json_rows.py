@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from ...agents._json import MAX_DEPTH, Json, Object, too_deep
+from ...agents._base import MAX_DEPTH, Json, Object, too_deep
 from ._text import MAX_ROW, TOO_LARGE, BadLine
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")

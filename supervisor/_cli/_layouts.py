@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from ...agents._json import Json, Object, clean, dumps, is_object, loads, plain
+from ...agents._base import Json, Object, clean, dumps, is_object, loads, plain
 
 FIELDS = ("id", "status", "reason", "output", "error", "approvals", "iterations", "tool_calls", "usage")
 INPUT_FIELDS = ("prompt", "metadata")

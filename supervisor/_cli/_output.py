@@ -14,7 +14,7 @@ from collections.abc import Generator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ...agents._errors import ConfigError
+from ...agents._base import ConfigError
 from ._input import Input, Row, temporary_database
 from ._layouts import FIELDS, MAX_CELL, JsonLines, Spreadsheet
 from ._results_file import ResultsFile

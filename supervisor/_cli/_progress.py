@@ -8,10 +8,9 @@ from typing import NamedTuple
 import attrs
 
 from ...agents import Usage
-from ...agents._errors import describe
-from ...agents._json import Object, plain
+from ...agents._base import Object, describe, plain
 from .. import Budget, Result, Statistics
-from .._limits import for_model
+from .._policy import for_model
 from ._terminal import as_json, one_line
 
 STATES = ("unfinished", "completed", "waiting", "limited", "failed", "cancelled")

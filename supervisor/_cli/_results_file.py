@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...agents._errors import ConfigError
+from ...agents._base import ConfigError
 
 _AGAIN = "and run the same command again; results come from the journal, so none is paid for twice"
 _REMEDIES = {

@@ -9,13 +9,12 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 import trio
 
 from ...agents import ConfigError, Message, ToolCall
-from ...agents._json import Object, clean, plain
+from ...agents._base import Object, clean, plain
 from .. import Approval
 from .._journal import Journal, Summary, open_journal
 from .._journal._durable import DurableJournal
 from .._journal._interface import listed_as
-from .._record import Record
-from .._result import approvals_of, result_of, split_approval_id
+from .._record import Record, approvals_of, result_of, split_approval_id
 from ._journals import find_journal, journal_flag, read_status
 from ._progress import Snapshot, answer_of, fields_of
 from ._terminal import as_json, command, is_terminal, one_line, out, plural, say, without_password

@@ -10,10 +10,9 @@ import attrs
 
 from ...agents import Agent, ConfigError, Tool
 from ...agents._agent import providers_of
-from ...agents._model import info_of
+from ...agents._core import info_of
 from .. import Budget, Limits, Price, RateLimit, RetryPolicy
-from .._limits import for_model
-from .._permissions import PermissionHook
+from .._policy import PermissionHook, for_model
 from ._agent_file import agent_at, check_rules, hook_at, read_agent_file
 
 _BUDGET = re.compile(r"\$?(\d+\.?\d*|\.\d+)|(\d+\.?\d*) ?([km]?) ?(?:tokens?)?", re.IGNORECASE)

@@ -9,12 +9,11 @@ import attrs
 
 from ...agents import Agent, ConfigError, Message
 from ...agents._agent import output_of
-from ...agents._nursery import open_plain_nursery
+from ...agents._base import open_plain_nursery
 from .. import Job, Result, SessionBusy
-from .._entries import Mailed
 from .._journal import Journal
-from .._record import Record
-from .._result import result_of
+from .._record import Record, result_of
+from .._record.entries import Mailed
 from ._input import Input, Row
 from ._progress import FirstRows, Progress, Spending, has_ended, is_final
 from ._terminal import plural

@@ -13,7 +13,7 @@ from itertools import chain
 
 import attrs
 
-from ...agents._checks import suggest
+from ...agents._base import suggest
 from ._text import MAX_ROW, TOO_LARGE, BadLine
 
 _MAX_COLUMNS = 16_384

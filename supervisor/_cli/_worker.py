@@ -12,7 +12,7 @@ import structlog
 import trio
 
 from ...agents import Agent, ConfigError
-from ...agents._nursery import open_plain_nursery
+from ...agents._base import open_plain_nursery
 from .. import Budget, Job
 from .._log import warn
 from ..cluster import Cluster, open_cluster, open_worker

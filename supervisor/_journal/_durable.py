@@ -13,11 +13,10 @@ import attrs
 import outcome
 import trio
 
-from ...agents._interrupts import protected
-from ...agents._json import dumps
-from .. import _entries as e
+from ...agents._base import dumps, protected
 from .._errors import JournalError, SessionBusy
 from .._record import Record
+from .._record import entries as e
 from ._interface import Summary, listed_as
 from ._store import Loaded, Posted, Store, Write, encode
 

@@ -7,8 +7,8 @@ the posts into the record. A record that is read includes the posts that no runn
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
-from .. import _entries as e
 from .._record import Record
+from .._record import entries as e
 
 
 class Summary(NamedTuple):

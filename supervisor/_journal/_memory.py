@@ -10,9 +10,9 @@ import trio
 from msgspec import Struct
 
 from ...agents import ConfigError
-from .. import _entries as e
 from .._errors import SessionBusy
 from .._record import Record
+from .._record import entries as e
 from ._interface import Summary, listed_as
 
 

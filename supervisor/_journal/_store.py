@@ -14,10 +14,10 @@ import attrs
 import msgspec
 
 from ...agents import ConfigError
-from ...agents._json import dumps
-from .. import _entries as e
+from ...agents._base import dumps
 from .._errors import JournalError, SessionBusy
 from .._record import Record
+from .._record import entries as e
 from ._interface import Summary
 
 VERSION = 1

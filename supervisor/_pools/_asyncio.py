@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Un
 import outcome
 
 from ...agents import Agent, ConfigError
-from .._chains import Chain
 from .._errors import Closed
-from .._options import Input, Job, JobOptions
-from .._result import Result
-from .._session import Session
-from .._supervisor import Supervisor, open_supervisor
+from .._fleet import Session, Supervisor, open_supervisor
+from .._fleet._chains import Chain
+from .._policy import Input, Job, JobOptions
+from .._record import Result
 from ._bridge import Bridge, pool_options
 from ._handles import Block, Handle, Reader, SessionHandle, SupervisorHandle, bind, signature_of
 from ._map import open_map

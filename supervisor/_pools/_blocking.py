@@ -12,13 +12,12 @@ import outcome
 import trio
 
 from ...agents import Agent
-from ...agents._threads import in_thread
-from .._chains import Chain
+from ...agents._base import in_thread
 from .._errors import Closed
-from .._options import Input, Job, JobOptions
-from .._result import Result
-from .._session import Session
-from .._supervisor import Supervisor, open_supervisor
+from .._fleet import Session, Supervisor, open_supervisor
+from .._fleet._chains import Chain
+from .._policy import Input, Job, JobOptions
+from .._record import Result
 from ._bridge import Bridge, pool_options, wait_for
 from ._handles import Block, Handle, Reader, SessionHandle, SupervisorHandle, bind, signature_of
 from ._map import open_map

@@ -21,12 +21,10 @@ import outcome
 import trio
 
 from ...agents import ConfigError
-from ...agents._asyncio import host_loop
-from ...agents._hooks import Hook, call_hook
-from ...agents._nursery import first_leaf, open_plain_nursery
+from ...agents._base import Hook, call_hook, first_leaf, host_loop, open_plain_nursery
 from .._errors import Closed
-from .._options import given
-from .._supervisor import Supervisor, open_supervisor
+from .._fleet import Supervisor, open_supervisor
+from .._policy import given
 from ._host import hosted_options
 
 if TYPE_CHECKING:

@@ -12,9 +12,8 @@ import outcome
 import trio
 
 from ...agents import ConfigError, Message
-from .._session import Session
-from .._statistics import Statistics
-from .._supervisor import Supervisor
+from .._fleet import Session, Supervisor
+from .._fleet._statistics import Statistics
 from ._bridge import Bridge
 from ._host import hosted_options
 

@@ -5,12 +5,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from ...agents._asyncio import in_asyncio
-from ...agents._hooks import call_hook
-from ...agents._threads import in_thread
-from .._options import Job
-from .._permissions import Rules
-from .._retry import RetryPolicy
+from ...agents._base import call_hook, in_asyncio, in_thread
+from .._policy import Job, RetryPolicy, Rules
 
 
 def hosted_options(options: Mapping[str, Any], loop: object) -> dict[str, Any]:

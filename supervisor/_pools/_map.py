@@ -9,13 +9,10 @@ import outcome
 import trio
 
 from ...agents import Agent
-from ...agents._asyncio import host_loop, in_asyncio
-from ...agents._nursery import open_plain_nursery
-from ...agents._threads import in_thread
-from .._map import Jobs, check_jobs
-from .._options import JobOptions
-from .._result import Result
-from .._supervisor import Supervisor
+from ...agents._base import host_loop, in_asyncio, in_thread, open_plain_nursery
+from .._fleet import Jobs, Supervisor, check_jobs
+from .._policy import JobOptions
+from .._record import Result
 from ._host import hosted_job
 
 

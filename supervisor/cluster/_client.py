@@ -6,34 +6,31 @@ from typing import Any, Unpack, cast
 
 from ...agents import Agent, ConfigError, Message
 from ...agents._agent import output_of
-from ...agents._checks import check_number
-from ...agents._interrupts import protected_block
-from ...agents._messages import Role
-from ...agents._nursery import open_plain_nursery
-from .. import _entries as e
-from .._approvals import pending_approvals, record_decision, root_of
-from .._ending import end_run
+from ...agents._base import check_number, open_plain_nursery, protected_block
+from ...agents._core import Role
 from .._errors import ClusterError, SessionBusy
+from .._fleet import Jobs, open_results
 from .._journal import open_journal
 from .._journal._durable import DurableJournal
 from .._log import warn
-from .._map import Jobs, open_results
-from .._opening import Opening
-from .._options import (
+from .._policy import (
     JOB_OPTIONS,
     RUN_OPTIONS,
+    Allow,
+    Deny,
     Input,
     Job,
     JobOptions,
     RunOptions,
+    RunRequest,
     given,
     mail_of,
     messages_of,
 )
-from .._permissions import Allow, Deny
-from .._record import Record
-from .._result import Approval, Result, answer_to, result_of
-from .._state import checked_id, session_for
+from .._record import Approval, Record, Result, answer_to, result_of
+from .._record import entries as e
+from .._run import checked_id, session_for
+from .._sessions import end_run, pending_approvals, record_decision, root_of
 from ._placement import place
 from ._records import check_url, is_due
 from ._temporal import Settings, Temporal, connect
@@ -123,11 +120,11 @@ class Cluster:
                 if isinstance(standing, e.Opened) and standing.token == opened.token:
                     await self._temporal.wake(id)
                     return id
-        opening = Opening("job", messages, options.get("rerun", False))
+        opening = RunRequest("job", messages, options.get("rerun", False))
         await self._open(id, placed, opening, join=True)
         return id
 
-    async def _open(self, id: str, placed: e.Placed, opening: Opening, *, join: bool) -> None:
+    async def _open(self, id: str, placed: e.Placed, opening: RunRequest, *, join: bool) -> None:
         """Make a known session due, unless its result stands. With `join`, it may be running already."""
         if (record := await self._journal.read(id)) is None:
             raise ConfigError(f"there is no session {id!r}; give it some input to start one")
@@ -143,7 +140,7 @@ class Cluster:
                     raise
         await self._temporal.wake(id)
 
-    async def _reopen(self, id: str, placed: e.Placed, opening: Opening) -> None:
+    async def _reopen(self, id: str, placed: e.Placed, opening: RunRequest) -> None:
         claim = await self._journal.claim(id)
         try:
             entries = opening.entries(claim.record) or []
@@ -184,7 +181,7 @@ class ClusterSession:
         """Say `text`, if any, and wait for the answer. With `text`, raises `SessionBusy` while it runs."""
         cluster, messages = self._cluster, messages_of(text)
         placed = place(cluster._temporal.queue, self._agent, {**self._options, **given(options, RUN_OPTIONS)})
-        opening = Opening("say", messages, rerun)
+        opening = RunRequest("say", messages, rerun)
         await cluster._open(self.id, placed, opening, join=not messages)
         return await self.result()
 

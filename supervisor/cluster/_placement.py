@@ -6,11 +6,9 @@ from typing import Any
 import attrs
 
 from ...agents import Agent, ConfigError
-from ...agents._json import dumps, loads
-from .. import _entries as e
-from .._limits import Limits, fields_set
-from .._options import checked_limits
-from .._retry import RetryPolicy
+from ...agents._base import dumps, loads
+from .._policy import Limits, RetryPolicy, checked_limits, fields_set
+from .._record import entries as e
 
 _OF_AGENT = ("instructions", "temperature", "max_tokens")
 _PLAIN = (*_OF_AGENT, "model", "tool_choice", "max_iterations", "priority", "group")

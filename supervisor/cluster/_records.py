@@ -1,10 +1,10 @@
 """What clients and workers both read from the journal."""
 
 from ...agents import ConfigError
-from .. import _entries as e
-from .._approvals import awaits_people
 from .._journal import Journal
 from .._record import Record
+from .._record import entries as e
+from .._sessions import awaits_people
 
 
 def check_url(journal: object) -> None:

@@ -13,7 +13,7 @@ from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, Tele
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from ...agents import ConfigError
-from ...agents._asyncio import in_asyncio
+from ...agents._base import in_asyncio
 from .._errors import ClusterError
 from ._workflow import WAKE, WORKFLOW, workflow_id
 

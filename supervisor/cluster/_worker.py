@@ -15,23 +15,24 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ...agents import Agent, ConfigError, CrecheError
-from ...agents._asyncio import in_asyncio
-from ...agents._checks import check_number, suggest
-from ...agents._errors import describe
-from ...agents._interrupts import protected, protected_block
-from ...agents._nursery import open_plain_nursery
-from .. import _entries as e
-from .._approvals import root_of
-from .._ending import end_run
+from ...agents._base import (
+    check_number,
+    describe,
+    in_asyncio,
+    open_plain_nursery,
+    protected,
+    protected_block,
+    suggest,
+)
 from .._errors import Closed, ClusterError, JournalError, SessionBusy
+from .._fleet import Supervisor, open_supervisor
 from .._journal._durable import DurableJournal
 from .._log import warn
-from .._model_calls import choices_for
-from .._opening import Opening
-from .._options import Plan
+from .._policy import RunConfig, RunRequest
 from .._record import Record
-from .._state import session_for
-from .._supervisor import Supervisor, open_supervisor
+from .._record import entries as e
+from .._run import choices_for, session_for
+from .._sessions import end_run, root_of
 from ._placement import options_of
 from ._records import check_url, is_due
 from ._temporal import Settings, Temporal, connect
@@ -108,7 +109,7 @@ class _Worker:
     """The Trio side: what is done with a session that Temporal has given to this process."""
 
     def __init__(
-        self, supervisor: Supervisor, temporal: Temporal, plans: dict[str, Plan], deps: Any, grace: float
+        self, supervisor: Supervisor, temporal: Temporal, plans: dict[str, RunConfig], deps: Any, grace: float
     ) -> None:
         self._fleet, self._journal = supervisor._fleet, cast("DurableJournal", supervisor._fleet.journal)
         self._temporal, self._plans, self._deps, self._grace = temporal, plans, deps, grace
@@ -188,7 +189,7 @@ class _Worker:
             await trio.sleep(random.uniform(0, patience * 2 ** min(died - 2, 4)))
         session = session_for({**options, "id": record.id, "deps": self._deps})
         self._fleet.check_open()
-        opening = Opening("resume", worker=self._temporal.client.identity)
+        opening = RunRequest("resume", worker=self._temporal.client.identity)
         result = await self._fleet.run(session, plan, opening)
         if result.reason == "journal":
             raise JournalError(str(result.error))

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from creche.agents._errors import ConfigError
+from creche.agents import ConfigError
 from creche.supervisor._cli import _text
 from creche.supervisor._cli._input import open_input
 

@@ -13,8 +13,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from creche.agents import Usage
-from creche.agents._errors import ConfigError
+from creche.agents import ConfigError, Usage
 from creche.supervisor._cli._input import open_input
 from creche.supervisor._cli._output import open_output
 

@@ -10,8 +10,8 @@ import pytest
 from creche.agents import Agent, Message, ToolCall, ToolContext, Usage, VendorState, tool
 from creche.agents.testing import ScriptedModel
 from creche.supervisor import Allow, Rules, open_supervisor, subagent
-from creche.supervisor._entries import Entry
 from creche.supervisor._journal import open_journal
+from creche.supervisor._record.entries import Entry
 
 KINDS = """opened placed began resumed mailed read said replied asked decided started unstarted answered
     cancel ended"""

@@ -1,0 +1,117 @@
+"""What an agent is: a model, instructions and tools, with no run state."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import attrs
+
+from .._base import ConfigError, Object, check_type, number, suggest
+from .._core import Message, Provider, Tool, tool
+from .._schema import Output
+from ..providers import check_spec, provider_for
+
+Model = str | Provider
+ToolLike = Tool | Callable[..., Any]
+
+
+def _model(model: Model) -> Model:
+    if isinstance(model, str):
+        check_spec(model)
+    elif isinstance(model, type):
+        raise ConfigError(f"a model is an instance: write {model.__name__}(...)")
+    elif not callable(getattr(model, "complete", None)):
+        raise ConfigError(
+            f"a model is a string like 'openai:gpt-5' or a Provider, not {type(model).__name__}"
+        )
+    return model
+
+
+def _models(models: Model | Iterable[Model]) -> tuple[Model, ...]:
+    many = isinstance(models, Iterable) and not isinstance(models, str)
+    return tuple(map(_model, models if many else [models]))  # pyright: ignore
+
+
+def _tools(given: Iterable[ToolLike]) -> tuple[Tool, ...]:
+    if not isinstance(given, Iterable):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError("tools must be a list: write tools=[your_tool]")
+    tools: dict[str, Tool] = {}
+    for each in given:
+        made = each if isinstance(each, Tool) else tool(each)
+        if made.name in tools:
+            raise ConfigError(f"two tools are named {made.name!r}; rename one with tool(name=...)")
+        tools[made.name] = made
+    return tuple(tools.values())
+
+
+@attrs.frozen(eq=False)
+class Agent:
+    """A definition that any number of sessions can share.
+
+    A model string is checked here. Its key is read from the environment when the agent first runs.
+    """
+
+    model: Model = attrs.field(converter=_model)
+    name: str = attrs.field(default="agent", kw_only=True)
+    instructions: str = attrs.field(default="", kw_only=True)
+    tools: tuple[Tool, ...] = attrs.field(default=(), converter=_tools, kw_only=True)
+    output_type: Any = attrs.field(default=None, kw_only=True)
+    """A type, or a JSON Schema, that the answer must fit."""
+    temperature: float | None = attrs.field(default=None, validator=number(zero=True), kw_only=True)
+    max_tokens: int | None = attrs.field(default=None, validator=number(whole=True), kw_only=True)
+    tool_choice: str = attrs.field(default="auto", kw_only=True)
+    """`auto`, `any`, `none` or a tool's name. Forcing holds for a run's first call only."""
+    fallbacks: tuple[Model, ...] = attrs.field(default=(), converter=_models, kw_only=True)
+    extra: Mapping[str, Any] = attrs.field(factory=Object, kw_only=True, repr=False)
+    """Raw fields for the request's body."""
+
+    def __attrs_post_init__(self) -> None:
+        for option, kind in (("name", str), ("tool_choice", str), ("extra", Mapping)):
+            check_type(option, getattr(self, option), kind)
+        check_type("instructions", self.instructions or "", str)
+        choices = ["auto", "none", *(["any"] if self.tools else []), *self._by_name]
+        if self.tool_choice not in choices:
+            raise ConfigError(
+                f"tool_choice cannot be {self.tool_choice!r}; {suggest(self.tool_choice, choices)}"
+            )
+        _ = self._system  # Refuses a bad output_type now.
+
+    @cached_property
+    def _providers(self) -> Sequence[Provider]:
+        return [provider_for(m) if isinstance(m, str) else m for m in (self.model, *self.fallbacks)]
+
+    @cached_property
+    def _by_name(self) -> Mapping[str, Tool]:
+        return {each.name: each for each in self.tools}
+
+    @cached_property
+    def _output(self) -> Output | None:
+        return None if self.output_type in (None, str) else Output(self.output_type)
+
+    @cached_property
+    def _system(self) -> Message | None:
+        given = Message("system", self.instructions or "").content
+        parts = [part for part in (given, self._output and self._output.instructions) if part]
+        return Message("system", "\n\n".join(parts)) if parts else None
+
+
+# What the step and the supervisor derive from an agent. These stay off its public surface.
+# pyright: reportPrivateUsage=false
+
+
+def providers_of(agent: Agent) -> Sequence[Provider]:
+    """The agent's model, then its fallbacks. Raises `ConfigError` if a key is missing."""
+    check_type("the first argument", agent, Agent)
+    return agent._providers
+
+
+def tools_of(agent: Agent) -> Mapping[str, Tool]:
+    return agent._by_name
+
+
+def output_of(agent: Agent) -> Output | None:
+    return agent._output
+
+
+def system_of(agent: Agent) -> Message | None:
+    return agent._system

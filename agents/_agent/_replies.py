@@ -1,0 +1,102 @@
+"""The pure half of a model call: what to ask, and what the reply amounts to."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from .._base import ConfigError, InvalidValue, ProviderError, dumps
+from .._core import Message, ModelInfo, Reply, Request, ToolCall
+from ._agent import Agent, output_of, system_of, tools_of
+
+MAX_CALLS = 1000
+"""The most tool calls that one reply may hold."""
+
+NO_ANSWER = {
+    "length": "the reply was cut off; raise max_tokens",
+    "refusal": "the model refused to answer",
+    "empty": "the model's reply was empty",
+}
+"""The stop reasons after which a reply without tool calls fails its run."""
+
+# Vendors' own words, which a user's provider may pass on. Unknown, they would count as a whole answer.
+_SYNONYMS = {"max_tokens": "length", "max_output_tokens": "length", "content_filter": "refusal"}
+
+
+def request_for(agent: Agent, info: ModelInfo, conversation: Sequence[Message], *, first: bool) -> Request:
+    """What to ask the model. A tool is forced only on a run's `first` call, or it could never answer."""
+    messages, output = list(conversation), output_of(agent)
+    if system := system_of(agent):
+        if messages and messages[0].role == "system":  # Some chat templates take only one.
+            system = Message("system", f"{system.content}\n\n{messages.pop(0).content}")
+        messages.insert(0, system)
+    return Request(
+        messages=messages,
+        tools=agent.tools,
+        tool_choice=agent.tool_choice if first or agent.tool_choice == "none" else "auto",
+        temperature=info.temperature if agent.temperature is None else agent.temperature,
+        max_tokens=agent.max_tokens or info.max_tokens,
+        output_schema=output.schema if output else None,
+        extra=agent.extra,
+    )
+
+
+def settle(agent: Agent, reply: Reply) -> Reply:
+    """A provider's reply in the form that the record keeps.
+
+    Its calls have clean names and distinct ids, and its stop reason alone says what comes next: only
+    `stop` is a final answer.
+    """
+    if not isinstance(reply, Reply):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError(
+            f"a provider's complete must return Reply(Message(...)), not {type(reply).__name__}"
+        )
+    if reply.stop_reason in _SYNONYMS:
+        reply = attrs.evolve(reply, stop_reason=_SYNONYMS[reply.stop_reason])
+    message, stop = reply.message, reply.stop_reason
+    if message.tool_calls and stop == "refusal":
+        return attrs.evolve(reply, message=attrs.evolve(message, tool_calls=(), state=None))
+    if message.tool_calls:
+        calls = _tidy_calls(agent, message.tool_calls, cut_off=stop == "length")
+        if calls is message.tool_calls and stop in ("tool_calls", "length"):
+            return reply
+        stop = "length" if stop == "length" else "tool_calls"
+        return attrs.evolve(reply, message=attrs.evolve(message, tool_calls=calls), stop_reason=stop)
+    if stop in NO_ANSWER or stop in ("pause", "malformed"):
+        return reply
+    if not message.content.strip():
+        return attrs.evolve(reply, stop_reason="empty")
+    try:
+        answer_of(agent, message.content)
+    except InvalidValue as error:
+        correction = f"That answer does not fit the schema: {error}. Answer again, with only the JSON."
+        return attrs.evolve(reply, stop_reason="malformed", correction=correction)
+    return reply if stop == "stop" else attrs.evolve(reply, stop_reason="stop")
+
+
+def answer_of(agent: Agent, text: str) -> Any:
+    """A final answer as the agent's `output_type`. Raises `InvalidValue`."""
+    output = output_of(agent)
+    return output.read(text) if output else text
+
+
+def _tidy_calls(agent: Agent, calls: tuple[ToolCall, ...], *, cut_off: bool) -> tuple[ToolCall, ...]:
+    if len(calls) > MAX_CALLS:
+        raise ProviderError(f"the reply holds {len(calls)} tool calls; the limit is {MAX_CALLS}")
+    tools, tidy, changed = tools_of(agent), dict[str, ToolCall](), False
+    for call in calls:
+        if call.name not in tools:
+            name = call.name.partition("<|")[0].strip().removeprefix("functions.")
+            call, changed = attrs.evolve(call, name=name if name in tools else call.name or "unnamed"), True
+        if not call.id or call.id in tidy:
+            call, changed = attrs.evolve(call, id=secrets.token_hex(5)[:9]), True
+        if cut_off and len(tidy) == len(calls) - 1 and call.unparsed is None:
+            call, changed = attrs.evolve(call, unparsed=dumps(call.arguments).decode()[:-1]), True
+        tidy[call.id] = call
+    return tuple(tidy.values()) if changed else calls
+
+
+def call_key(session_id: str, position: int) -> str:
+    """The idempotency key of a session's n-th call. Models reuse call ids, so those will not do."""
+    return f"{session_id}:{position}"

@@ -1,0 +1,46 @@
+"""Plumbing that both packages share: errors, JSON, checks, hooks, threads and Ctrl-C."""
+
+from ._asyncio import host_loop, in_asyncio
+from ._checks import check_number, check_type, number, suggest
+from ._errors import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout, describe
+from ._hooks import Hook, begin_hook, call_hook
+from ._interrupts import interruptible, protected, protected_block
+from ._json import MAX_DEPTH, Json, Object, clean, dumps, is_array, is_object, loads, plain, too_deep
+from ._nursery import first_leaf, open_plain_nursery
+from ._threads import abandoned_threads, in_thread
+
+__all__ = [
+    "MAX_DEPTH",
+    "ConfigError",
+    "CrecheError",
+    "Hook",
+    "InvalidValue",
+    "Json",
+    "Object",
+    "ProviderError",
+    "ToolError",
+    "ToolTimeout",
+    "abandoned_threads",
+    "begin_hook",
+    "call_hook",
+    "check_number",
+    "check_type",
+    "clean",
+    "describe",
+    "dumps",
+    "first_leaf",
+    "host_loop",
+    "in_asyncio",
+    "in_thread",
+    "interruptible",
+    "is_array",
+    "is_object",
+    "loads",
+    "number",
+    "open_plain_nursery",
+    "plain",
+    "protected",
+    "protected_block",
+    "suggest",
+    "too_deep",
+]

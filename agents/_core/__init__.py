@@ -1,0 +1,37 @@
+"""The vocabulary: messages, tools, and the seam to a model."""
+
+from ._messages import (
+    NO_USAGE,
+    Message,
+    Role,
+    ToolCall,
+    Usage,
+    VendorState,
+    as_messages,
+    encode_each,
+    unanswered,
+)
+from ._model import Allowance, Chunk, ModelInfo, OnChunk, Provider, Reply, Request, info_of
+from ._tools import Tool, tool
+
+__all__ = [
+    "NO_USAGE",
+    "Allowance",
+    "Chunk",
+    "Message",
+    "ModelInfo",
+    "OnChunk",
+    "Provider",
+    "Reply",
+    "Request",
+    "Role",
+    "Tool",
+    "ToolCall",
+    "Usage",
+    "VendorState",
+    "as_messages",
+    "encode_each",
+    "info_of",
+    "tool",
+    "unanswered",
+]

@@ -1,0 +1,183 @@
+"""The values that a conversation is made of."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, TypeVar
+
+import attrs
+
+from .._base import MAX_DEPTH, ConfigError, Json, clean, dumps, is_object, loads, too_deep
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Encodable:
+    """A frozen value that remembers its last wire form, so a long conversation is encoded once."""
+
+    __slots__ = ("_wire",)
+
+
+_E = TypeVar("_E", bound=Encodable)
+_W = TypeVar("_W")
+
+
+def encode_each(values: Iterable[_E], dialect: object, encode: Callable[[_E], _W]) -> list[_W]:
+    """`encode` each value, or recall what it gave last time for the same `dialect` object."""
+    encoded: list[_W] = []
+    for value in values:
+        cached = getattr(value, "_wire", None)
+        if cached is None or cached[0] is not dialect:
+            cached = (dialect, encode(value))
+            object.__setattr__(value, "_wire", cached)
+        encoded.append(cached[1])
+    return encoded
+
+
+@attrs.frozen
+class Usage:
+    """Tokens spent. `input_tokens` includes those read from and written to the vendor's cache."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+        )
+
+
+NO_USAGE = Usage()
+
+
+@attrs.frozen
+class ToolCall:
+    """A model's request to run a tool.
+
+    Arguments that are no JSON object, or were cut off, are kept as text in `unparsed`. Such a call
+    never runs.
+    """
+
+    id: str
+    name: str
+    arguments: Mapping[str, Any] = attrs.field(factory=dict[str, Any], hash=False)
+    unparsed: str | None = attrs.field(default=None, kw_only=True)
+
+    @classmethod
+    def parse(cls, id: str, name: str, arguments: Json) -> Self:
+        """A call from arguments as models send them: JSON text, an object, or nothing."""
+        value = arguments
+        try:
+            # Twice, because some models encode their arguments twice.
+            if isinstance(value, str):
+                value = loads(value) if value.strip() else None
+            if isinstance(value, str):
+                value = loads(value)
+        except ValueError:
+            return cls(id, name, unparsed=arguments)
+        if value is None:
+            return cls(id, name)
+        short = isinstance(arguments, str) and len(arguments) < 2 * MAX_DEPTH
+        if not short and isinstance(value, (dict, list)) and too_deep(value):
+            return cls(id, name, unparsed=f"(nested more than {MAX_DEPTH} deep)")
+        parsed: Json = value  # pyright: ignore[reportUnknownVariableType]
+        return cls(id, name, parsed) if is_object(parsed) else cls(id, name, unparsed=dumps(parsed).decode())
+
+    def result(self, text: str, is_error: bool = False) -> "Message":
+        """This call's answer."""
+        return Message("tool", text, tool_call_id=self.id, is_error=is_error)
+
+
+@attrs.frozen
+class VendorState:
+    """Opaque JSON, such as signed reasoning, that goes back only to the `vendor` that issued it."""
+
+    vendor: str
+    data: Json = attrs.field(repr=False, hash=False)
+
+
+def _role(role: Role) -> Role:
+    if role not in ("system", "user", "assistant", "tool"):
+        raise ConfigError(f"a message's role is system, user, assistant or tool, not {role!r}")
+    return role
+
+
+def _text(text: str) -> str:
+    if not isinstance(text, str):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError(f"a message's content must be a string, not {type(text).__name__}")
+    return clean(text)
+
+
+def _calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    return tuple(calls)
+
+
+@attrs.frozen
+class Message(Encodable):
+    """One turn of a conversation."""
+
+    role: Role = attrs.field(converter=_role)
+    content: str = attrs.field(default="", converter=_text)
+    tool_calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=_calls, kw_only=True)
+    tool_call_id: str | None = attrs.field(default=None, kw_only=True)
+    is_error: bool = attrs.field(default=False, kw_only=True)
+    thinking: str = attrs.field(default="", kw_only=True)
+    state: VendorState | None = attrs.field(default=None, kw_only=True)
+
+
+def unanswered(conversation: Sequence[Message]) -> list[ToolCall]:
+    """The calls of the last reply that have no result yet."""
+    end = len(conversation)
+    while end and conversation[end - 1].role == "tool":
+        end -= 1
+    calls = list(conversation[end - 1].tool_calls) if end else []
+    for result in conversation[end:]:
+        _strike(calls, result)
+    return calls
+
+
+def as_messages(input: str | Iterable[Message], *, finished: bool = False) -> tuple[Message, ...]:
+    """A prompt or a conversation as messages, checked so that calls and results pair up.
+
+    Only the last reply may have calls without results, and not even that one if `finished`.
+    """
+    if isinstance(input, str):
+        return (Message("user", input),)
+    if isinstance(input, Message):
+        raise ConfigError("the input is one Message; put it in a list")
+    if not isinstance(input, Iterable):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError(f"the input must be a string or a list of Message, not {type(input).__name__}")
+    messages = tuple(input)
+    waiting: list[ToolCall] = []
+    for message in messages:
+        if not isinstance(message, Message):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise ConfigError(f"expected Message(role, content), not {type(message).__name__}")
+        if message.role == "tool":
+            if not _strike(waiting, message):
+                raise ConfigError(f"the tool result {message.tool_call_id!r} answers no call; remove it")
+        elif waiting:
+            break
+        else:
+            waiting = list(message.tool_calls)
+    else:
+        if not (finished and waiting):
+            return messages
+    raise ConfigError(
+        f"the call {waiting[0].id!r} to {waiting[0].name} has no result; "
+        "put call.result(text) straight after its message"
+    )
+
+
+def _strike(calls: list[ToolCall], result: Message) -> bool:
+    for index, call in enumerate(calls):
+        if call.id == result.tool_call_id:
+            del calls[index]
+            return True
+    return False

@@ -1,0 +1,177 @@
+"""Tools: functions that a model may call."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+import attrs
+import trio
+
+from .._base import (
+    ConfigError,
+    InvalidValue,
+    Object,
+    ToolError,
+    ToolTimeout,
+    check_type,
+    dumps,
+    host_loop,
+    in_asyncio,
+    in_thread,
+    interruptible,
+    number,
+    plain,
+    suggest,
+)
+from .._schema import ToolContext, Validator, build, context_parameter, inline, innermost, read_signature
+from ._messages import Encodable
+
+Loop = Literal["trio", "asyncio"]
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_WRONG_LOOP = re.compile("no running event loop|no current event loop|unrecognized yield message")
+
+
+def _object_schema(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError(f'a tool\'s parameters must be a JSON Schema of "type": "object", not {schema!r}')
+    return {"properties": {}, **inline({"type": "object", **schema})}
+
+
+@attrs.frozen(eq=False)
+class Tool(Encodable):
+    """A function that a model may call, with keyword arguments that fit the schema in `parameters`."""
+
+    name: str
+    description: str
+    function: Callable[..., Any] = attrs.field(repr=False)
+    parameters: Mapping[str, Any] = attrs.field(factory=Object, converter=_object_schema, repr=False)
+    timeout: float | None = attrs.field(default=None, kw_only=True, validator=number())
+    """Seconds for one attempt, in place of the supervisor's `tool_timeout`."""
+    idempotent: bool = attrs.field(default=False, kw_only=True)
+    """Whether a call is safe to repeat. Only such a call is retried, or run again after a crash."""
+    loop: Loop | None = attrs.field(default=None, kw_only=True)
+    """What an `async def` tool is written for. Unset, it is asyncio in an `AsyncioPool`, else Trio."""
+    _types: Mapping[str, Any] = attrs.field(factory=Object, kw_only=True, repr=False, alias="_types")
+    _validator: Validator = attrs.field(init=False, repr=False)
+    _context: str | None = attrs.field(init=False, repr=False)
+    _is_async: bool = attrs.field(init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not _NAME.fullmatch(self.name):
+            raise ConfigError(f"name the tool {self.name!r} with 1 to 64 letters, digits, _ or -, by name=")
+        if not callable(self.function):
+            raise ConfigError(f"the tool {self.name!r} needs a function, not {self.function!r}")
+        check_type("idempotent", self.idempotent, bool)
+        if self.loop not in (None, "trio", "asyncio"):
+            raise ConfigError(f"a tool's loop is 'trio' or 'asyncio', not {self.loop!r}")
+        object.__setattr__(self, "_validator", Validator(self.parameters))
+        object.__setattr__(self, "_context", context_parameter(self.function))
+        object.__setattr__(self, "_is_async", inspect.iscoroutinefunction(innermost(self.function)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the function directly, as if it had not been decorated."""
+        return self.function(*args, **kwargs)
+
+    def check(self, arguments: Mapping[str, Any]) -> Object:
+        """The arguments as valid JSON, coerced where nothing is lost. Raises `InvalidValue`."""
+        try:
+            return self._validator.check(dict(arguments))
+        except InvalidValue as error:
+            raise InvalidValue(f"Invalid arguments for {self.name}: {error}") from None
+
+    async def invoke(self, arguments: Object, context: ToolContext, timeout: float | None = None) -> str:
+        """Make one attempt with checked `arguments`, and return what the model reads.
+
+        Raises what the function raises, or `ToolTimeout`. The tool's own timeout beats the one given.
+        """
+        call = functools.partial(self.function, **self._keywords(arguments, context))
+        seconds = self.timeout or timeout or float("inf")
+        with trio.CancelScope(deadline=trio.current_time() + seconds):
+            try:
+                if self._is_async:
+                    return _as_text(await self._await(call))
+                value = await in_thread(call, key=context.idempotency_key)
+                return _as_text(await self._await(lambda: value) if inspect.isawaitable(value) else value)
+            except BaseException as error:
+                if type(error).__name__ == "CancelledError":  # asyncio's, which would end every session.
+                    raise RuntimeError("its asyncio task was cancelled") from error
+                raise
+        unknown = "" if self.idempotent else " Its outcome is unknown: it may or may not have taken effect."
+        raise ToolTimeout(f"{self.name} timed out after {seconds:g} s.{unknown}")
+
+    def _keywords(self, arguments: Object, context: ToolContext) -> Object:
+        # Always copies, so that a tool which changes its arguments does not change the conversation.
+        if self._types:
+            try:
+                keywords = {key: build(value, self._types[key], key) for key, value in arguments.items()}
+            except InvalidValue as error:
+                raise InvalidValue(f"Invalid arguments for {self.name}: {error}") from None
+        else:
+            keywords = plain(arguments)
+        if self._context:
+            keywords[self._context] = context
+        return keywords
+
+    @interruptible
+    async def _await(self, call: Callable[[], Any]) -> Any:
+        if self.loop == "asyncio" or (self.loop is None and host_loop.get()):
+            return await in_asyncio(call)
+        try:
+            return await call()
+        except (RuntimeError, TypeError) as error:
+            if _WRONG_LOOP.search(str(error)):
+                raise ToolError(f'{self.name} uses asyncio; mark it with @tool(loop="asyncio")') from error
+            raise
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float):  # JSON would turn inf and nan into null.
+        return str(value)
+    try:
+        return value.decode(errors="replace") if isinstance(value, bytes) else dumps(value).decode()
+    except (TypeError, ValueError, RecursionError):
+        return str(value)
+
+
+class _ToolOptions(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    timeout: float | None
+    idempotent: bool
+    loop: Loop | None
+
+
+@overload
+def tool(function: Callable[..., Any], /, **options: Unpack[_ToolOptions]) -> Tool: ...
+@overload
+def tool(**options: Unpack[_ToolOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(
+    function: Callable[..., Any] | None = None, /, **options: Unpack[_ToolOptions]
+) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    """Make a `Tool` from a function's type hints and docstring. Works bare or with options.
+
+    Given a `Tool`, it makes a copy with those options changed.
+    """
+    given: Object = {key: value for key, value in options.items() if value is not None}
+    for key in options.keys() - _ToolOptions.__optional_keys__:
+        raise ConfigError(f"tool() has no option {key!r}; {suggest(key, _ToolOptions.__optional_keys__)}")
+
+    def derive(function: Callable[..., Any]) -> Tool:
+        if isinstance(function, Tool):
+            return attrs.evolve(function, **given)
+        if not callable(function):
+            raise ConfigError(f"a tool is a function or a Tool, not {function!r}")
+        inner = innermost(function)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise ConfigError(f"{inner.__name__}() is a generator; a tool must return its result")
+        name = given.get("name") or (type(function) if inner.__name__ == "__call__" else inner).__name__
+        summary, schema, types = read_signature(name, function)
+        derived: Object = {"name": name, "description": summary, "parameters": schema, "_types": types}
+        return Tool(function=function, **derived | given)
+
+    return derive if function is None else derive(function)

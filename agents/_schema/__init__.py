@@ -1,0 +1,18 @@
+"""Python types to JSON Schema, and JSON back to those types."""
+
+from ._output import Output, find_json
+from ._schema import inline
+from ._signature import ToolContext, build, context_parameter, innermost, read_signature
+from ._validation import Validator
+
+__all__ = [
+    "Output",
+    "ToolContext",
+    "Validator",
+    "build",
+    "context_parameter",
+    "find_json",
+    "inline",
+    "innermost",
+    "read_signature",
+]

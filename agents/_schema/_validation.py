@@ -1,0 +1,140 @@
+"""Checking a model's JSON against a schema, and mending it where nothing is lost."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jsonschema_rs
+
+from .._base import ConfigError, InvalidValue, Json, Object, dumps, is_array, is_object, loads, too_deep
+
+_MAX_PROBLEMS = 8
+_TYPES: dict[type, tuple[str, ...]] = {
+    str: ("string",),
+    bool: ("boolean",),
+    int: ("integer", "number"),
+    float: ("number",),
+    list: ("array",),
+    dict: ("object",),
+    type(None): ("null",),
+}
+
+
+class Validator:
+    """One JSON Schema, compiled. It never fetches a remote reference."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._schema = dict(schema)
+        try:
+            self._compiled = jsonschema_rs.validator_for(self._schema, offline=True)
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            raise ConfigError(f"this is not a valid JSON Schema: {str(error).splitlines()[0]}") from None
+
+    def accepts(self, value: Json) -> bool:
+        return self._compiled.is_valid(value)
+
+    def check(self, value: Json) -> Json:
+        """`value`, coerced if need be. Raises `InvalidValue`, naming the path of each problem."""
+        if self._compiled.is_valid(value):
+            return value
+        value = self._coerce(value, self._schema)
+        problems = [
+            problem
+            for error in itertools.islice(self._compiled.iter_errors(value), _MAX_PROBLEMS)
+            for problem in _problems(error)
+        ]
+        if problems:
+            raise InvalidValue("; ".join(problems[:_MAX_PROBLEMS]))
+        return value
+
+    def _coerce(self, value: Json, schema: Json) -> Json:
+        options = self._options(schema)
+        wanted = {name for option in options for name in _types_of(option)}
+        if all(map(_types_of, options)) and wanted.isdisjoint(_TYPES.get(type(value), ())):  # pyright: ignore
+            value = _convert(value, wanted)
+        if is_array(value):
+            shape = next((option for option in options if "array" in _types_of(option)), Object())
+            items = itertools.chain(shape.get("prefixItems", ()), itertools.repeat(shape.get("items")))
+            return [self._coerce(item, inner) for item, inner in zip(value, items, strict=False)]
+        if is_object(value):
+            shape = max(options, key=lambda option: _likeness(value, option))
+            properties, other = shape.get("properties", {}), shape.get("additionalProperties")
+            return {
+                key: self._coerce(item, properties.get(key, other))
+                for key, item in value.items()
+                if not (item is None and self._means_absent(key, shape))
+            }
+        return value
+
+    def _means_absent(self, key: str, shape: Object) -> bool:
+        """Models send null for an optional field that they mean to leave out."""
+        if key not in shape.get("properties", ()) or key in shape.get("required", ()):
+            return False
+        options = self._options(shape["properties"][key])
+        return all(_types_of(option) and "null" not in _types_of(option) for option in options)
+
+    def _options(self, schema: Json, depth: int = 0) -> list[Object]:
+        """The alternatives that a schema offers, with references followed."""
+        if not is_object(schema) or depth > 4:
+            return [{}]
+        if "$ref" in schema:
+            target: Json = self._schema
+            for part in schema["$ref"].split("/")[1:]:
+                target = target.get(part) if is_object(target) else None
+            return self._options(target, depth + 1)
+        members: Json = schema.get("anyOf") or schema.get("oneOf") or ()
+        return [option for member in members for option in self._options(member, depth + 1)] or [schema]
+
+
+def _types_of(schema: Object) -> list[str]:
+    kind = schema.get("type", ())
+    return [kind] if isinstance(kind, str) else list(kind)
+
+
+def _likeness(value: Object, shape: Object) -> tuple[bool, int]:
+    properties = shape.get("properties", {})
+    fitting = (key for key, item in value.items() if key in properties and _allows(properties[key], item))
+    return "object" in _types_of(shape), sum(1 for _ in fitting)
+
+
+def _allows(schema: Json, item: Json) -> bool:
+    return not is_object(schema) or item in schema.get("enum", [schema.get("const", item)])
+
+
+def _convert(value: Json, wanted: set[str]) -> Json:
+    """A value of the wrong type as one of the `wanted` types, if it says just the same."""
+    if type(value) is int:
+        return str(value) if "string" in wanted else value
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return value
+    if type(parsed) is float and not math.isfinite(parsed):
+        return value
+    if type(parsed) is float and "integer" in wanted and value.strip().rstrip("0") == f"{int(parsed)}.":
+        return int(parsed)
+    if (is_array(parsed) or is_object(parsed)) and too_deep(parsed):
+        return value
+    return value if wanted.isdisjoint(_TYPES[type(parsed)]) else parsed  # pyright: ignore
+
+
+def _problems(error: jsonschema_rs.ValidationError) -> list[str]:
+    # Of a union's members, report on the one that got furthest, not "is not valid under any of".
+    branches: list[list[jsonschema_rs.ValidationError]] = getattr(error.kind, "context", None) or []
+    near = [
+        branch
+        for branch in branches
+        if any(e.instance_path != error.instance_path or e.schema_path[-1] != "type" for e in branch)
+    ]
+    if near:
+        return [problem for inner in min(near, key=len)[:_MAX_PROBLEMS] for problem in _problems(inner)]
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error.instance_path)
+    message = " or ".join(branch[0].message for branch in branches if branch) or error.message
+    if allowed := getattr(error.kind, "options", None):
+        message = f"{dumps(error.instance).decode()} is not one of {dumps(allowed).decode()}"
+    if len(message) > 400:
+        message = f"{message[:150]} ... {message[-250:]}"
+    return [f"{path.removeprefix('.')}: {message}" if path else message]

@@ -1,0 +1,16 @@
+"""Many sessions at once, and the front door to them."""
+
+from ._fleet import Fleet
+from ._map import Jobs, check_jobs, open_results
+from ._session import Session
+from ._supervisor import Supervisor, open_supervisor
+
+__all__ = [
+    "Fleet",
+    "Jobs",
+    "Session",
+    "Supervisor",
+    "check_jobs",
+    "open_results",
+    "open_supervisor",
+]

@@ -1,0 +1,132 @@
+"""Many jobs at once: lazy input, and results in the order of completion."""
+
+import collections
+import contextlib
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+)
+from typing import Self
+
+import trio
+
+from ...agents import ConfigError, CrecheError
+from ...agents._base import interruptible, open_plain_nursery, protected
+from .._errors import Closed, JournalError, SessionBusy
+from .._policy import Input, Job
+from .._record import Result
+from .._run import ages
+
+Jobs = Iterable[Job | Input] | AsyncIterable[Job | Input]
+
+RunJob = Callable[[Job, int, int], Awaitable[Result]]
+"""Takes a job, its index and its age."""
+
+_BURST = 256  # Jobs or results that are handled between two yields to the scheduler.
+
+
+class Results:
+    """The results of `map`. At most `window` jobs are started and not yet delivered.
+
+    If the input raises, the jobs already started are delivered first, and then that error is raised.
+    """
+
+    def __init__(self, run: RunJob, window: int) -> None:
+        self._run, self._window = run, window
+        self._ready = collections.deque[Result]()
+        self._started = self._delivered = 0
+        self._feeding, self._error = True, None
+        self._feeder, self._readers = trio.lowlevel.ParkingLot(), trio.lowlevel.ParkingLot()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    @protected
+    async def __anext__(self) -> Result:
+        if self._delivered % _BURST:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        else:
+            await trio.lowlevel.checkpoint()
+        while not self._ready:
+            if not self._feeding and self._delivered == self._started:
+                self._readers.unpark_all()
+                error, self._error = self._error, None
+                raise error or StopAsyncIteration
+            await self._readers.park()
+        self._delivered += 1
+        if self._feeder:
+            self._feeder.unpark()
+        return self._ready.popleft()
+
+    @protected
+    async def feed(self, jobs: Jobs, nursery: trio.Nursery, is_closed: Callable[[], bool]) -> None:
+        try:
+            source = aiter(jobs) if isinstance(jobs, AsyncIterable) else iter(jobs)
+            while True:
+                while self._started - self._delivered >= self._window:
+                    await self._feeder.park()
+                if is_closed():
+                    return
+                if (job := await _next_job(source)) is _END:
+                    return
+                nursery.start_soon(self._do, job, self._started, next(ages))
+                self._started += 1
+                if not self._started % _BURST:
+                    await trio.lowlevel.checkpoint()
+        except Exception as error:
+            self._error = error
+        finally:
+            self._feeding = False
+            self._readers.unpark_all()
+
+    @protected
+    async def _do(self, given: Job | Input, index: int, age: int) -> None:
+        job = None
+        try:
+            job = given if isinstance(given, Job) else Job(given)
+            result = await self._run(job, index, age)
+        except CrecheError as error:
+            result = _refusal(job, index, error)
+        self._ready.append(result)
+        if self._readers:
+            self._readers.unpark()
+
+
+@contextlib.asynccontextmanager
+async def open_results(
+    jobs: Jobs, run: RunJob, window: int, is_closed: Callable[[], bool]
+) -> AsyncGenerator[AsyncIterator[Result]]:
+    check_jobs(jobs)
+    results = Results(run, window)
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(results.feed, jobs, nursery, is_closed)
+        yield results
+        nursery.cancel_scope.cancel()
+
+
+@interruptible
+async def _next_job(source: Iterator[Job | Input] | AsyncIterator[Job | Input]) -> Job | Input:
+    return await anext(source, _END) if isinstance(source, AsyncIterator) else next(source, _END)
+
+
+def check_jobs(jobs: object) -> None:
+    if isinstance(jobs, (str, bytes, Job)) or not isinstance(jobs, (Iterable, AsyncIterable)):
+        raise ConfigError(f"map takes a list or an iterator of jobs, not one {type(jobs).__name__}")
+
+
+def _refusal(job: Job | None, index: int, error: CrecheError) -> Result:
+    """The result of a job that could not start, which must not end the others."""
+    id = "" if job is None or job.id is None else str(job.id)
+    if isinstance(error, Closed):
+        return Result(session_id=id, status="cancelled", reason="suspended", index=index)
+    reasons: dict[type, str] = {SessionBusy: "busy", JournalError: "journal"}
+    reason = reasons.get(type(error), getattr(error, "kind", "config"))
+    return Result(session_id=id, status="failed", reason=reason, error=error, index=index)
+
+
+_END = Job(None)

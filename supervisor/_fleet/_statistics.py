@@ -1,0 +1,74 @@
+"""Snapshots of a fleet."""
+
+import attrs
+import trio
+
+from ...agents import Usage
+from ...agents._base import abandoned_threads
+from .._capacity import Gate
+from ._fleet import Fleet
+
+
+@attrs.frozen(kw_only=True)
+class GateStatistics:
+    model: str
+    rate: float | None
+    """The requests a second that it lets through, or `None` while it sets no pace."""
+    queued: int
+    in_flight: int
+    breaker: str
+    """`closed` or `open`."""
+
+
+@attrs.frozen(kw_only=True)
+class Statistics:
+    """A snapshot of one supervisor. The rates are over the last ten seconds."""
+
+    queued: int
+    running: int
+    """Subagents and sessions at a gate included."""
+    waiting: int
+    """Parked for approval."""
+    completed: int
+    limited: int
+    failed: int
+    cancelled: int
+    suspended: int
+    steps: int
+    steps_per_second: float
+    usage: Usage
+    tokens_per_second: float
+    cost: float
+    """By the budget's prices."""
+    retries: int
+    restarts: int
+    abandoned_threads: int
+    gates: tuple[GateStatistics, ...]
+
+
+def statistics_of(fleet: Fleet) -> Statistics:
+    ledger = fleet.ledger
+    steps_per_second, tokens_per_second = ledger.rates(trio.current_time())
+    running = sum(runner.clock.started_at is not None for runner in fleet.live.values())
+    return Statistics(
+        queued=len(fleet.live) - running,
+        running=running,
+        waiting=len(fleet.parking),
+        **{name: ledger.ended[name] for name in ("completed", "limited", "failed", "cancelled", "suspended")},
+        steps=ledger.steps,
+        steps_per_second=steps_per_second,
+        usage=ledger.usage,
+        tokens_per_second=tokens_per_second,
+        cost=ledger.cost,
+        retries=ledger.retries,
+        restarts=ledger.restarts,
+        abandoned_threads=abandoned_threads(),
+        gates=tuple(map(_of_gate, fleet.gates)),
+    )
+
+
+def _of_gate(gate: Gate) -> GateStatistics:
+    breaker = "open" if gate.is_open else "closed"
+    return GateStatistics(
+        model=gate.name, rate=gate.rate, queued=gate.queued, in_flight=gate.in_flight, breaker=breaker
+    )

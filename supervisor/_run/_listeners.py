@@ -1,0 +1,188 @@
+"""Those who watch a run: event hooks, streaming callbacks, streams and the log. None can fail it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import trio
+from msgspec import Struct
+
+from ... import supervisor  # Its `events` load when the first is made, and many programs make none.
+from ...agents import Chunk, Message, ProviderError, Reply, Request, ToolCall
+from ...agents._base import (
+    Hook,
+    Object,
+    begin_hook,
+    call_hook,
+    describe,
+    open_plain_nursery,
+    plain,
+    protected,
+)
+from .._log import trace, warn
+from .._policy import RunConfig
+from .._record import Result
+
+if TYPE_CHECKING:
+    from ..events import Event
+    from ._stream import EventStream
+
+_NOTHING = contextlib.nullcontext()
+
+
+class Listeners(Struct, eq=False):
+    """One run's. Hooks and callbacks are awaited in its own task, so a slow one delays no other session."""
+
+    _id: str
+    _plan: RunConfig
+    _hooks: Sequence[Hook[Event, object]]
+    _streams: Mapping[str, list[EventStream]]
+    _phase: str = ""
+    _shown: bool = False
+    _warned: bool = False
+    _nursery: trio.Nursery | None = None
+    _backlog: collections.deque[tuple[str, Hook[Any, object], object]] | None = None
+    """The callbacks that wait behind an async one. The limit on a reply's size bounds it."""
+
+    def delivering(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """The block in which a reply's chunks come, if anyone wants them. Its end waits for the callbacks."""
+        wanted = self._plan.on_chunk or self._plan.on_phase or self._id in self._streams
+        return self._deliver() if wanted else _NOTHING
+
+    @property
+    def is_delivering(self) -> bool:
+        return self._nursery is not None
+
+    @property
+    def _want_events(self) -> bool:
+        """If nobody does, they are not even made."""
+        return bool(self._hooks or self._plan.on_tool_progress or self._id in self._streams)
+
+    async def run_started(self, parent_id: str | None) -> None:
+        if self._want_events:
+            await self._emit(supervisor.events.RunStarted, agent=self._plan.agent.name, parent_id=parent_id)
+
+    def want_the_end(self, result: Result) -> bool:
+        return bool(self._hooks or self._plan.on_phase or result.status == "failed")
+
+    async def run_ended(self, result: Result, *, quiet: bool) -> None:
+        """Streams have heard of it already. With `quiet`, a lost claim is no cause for a warning."""
+        if result.status == "failed" and not (quiet and result.reason == "journal"):
+            error = result.error and describe(result.error)
+            warn("session.failed", session_id=self._id, reason=result.reason, error=error)
+        if self._plan.on_phase and result.reason != "suspended":
+            await self._call("on_phase", self._plan.on_phase, "done")
+        for hook in self._hooks:
+            await self._call("on_event", hook, supervisor.events.RunEnded(session_id=self._id, result=result))
+
+    async def model_call_started(self, model: str, request: Request) -> None:
+        if self._want_events:
+            await self._emit(supervisor.events.ModelCallStarted, model=model, request=request)
+        if self._plan.on_phase and self._phase != "thinking":
+            self._phase = "thinking"
+            self._call_soon("on_phase", self._plan.on_phase, "thinking")
+
+    @protected
+    def chunk(self, chunk: Chunk) -> None:
+        """Never waits, so that a slow callback holds up neither the model nor its gate."""
+        self._shown = chunk.kind != "reset"
+        if self._plan.on_phase and chunk.kind == "content" and self._phase != "answering":
+            self._phase = "answering"
+            self._call_soon("on_phase", self._plan.on_phase, "answering")
+        for stream in self._streams.get(self._id, ()):
+            stream.put(supervisor.events.Streamed(session_id=self._id, chunk=chunk))
+        if self._plan.on_chunk:
+            self._call_soon("on_chunk", self._plan.on_chunk, chunk)
+
+    async def model_call_ended(self, model: str, began: float, outcome: Reply | ProviderError) -> None:
+        reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
+        if self._shown and (reply is None or reply.stop_reason == "malformed"):
+            await self._reset()
+        self._shown = False
+        if self._want_events:
+            elapsed = trio.current_time() - began
+            await self._emit(
+                supervisor.events.ModelCallEnded, model=model, elapsed=elapsed, reply=reply, error=error
+            )
+
+    async def tool_call_started(self, call: ToolCall, arguments: Object, key: str) -> None:
+        if self._want_events:  # A copy, so that no listener changes a call that has been decided.
+            shown = attrs.evolve(call, arguments=plain(arguments))
+            await self._emit(supervisor.events.ToolCallStarted, call=shown, idempotency_key=key)
+
+    async def tool_call_ended(self, call: ToolCall, key: str, result: Message) -> None:
+        if self._want_events:
+            await self._emit(supervisor.events.ToolCallEnded, call=call, idempotency_key=key, result=result)
+
+    async def retrying(
+        self, error: BaseException, attempt: int, delay: float, call: ToolCall | None = None
+    ) -> None:
+        if delay and getattr(error, "kind", "") != "throttled":  # The gate speaks for outages and 429s.
+            event = "tool.retrying" if call else "model.retrying"
+            warn(event, session_id=self._id, attempt=attempt, delay=round(delay, 2), error=describe(error))
+        if self._want_events:
+            await self._emit(supervisor.events.Retrying, error=error, attempt=attempt, delay=delay, call=call)
+
+    async def restarting(self, error: Exception, attempt: int, delay: float) -> None:
+        warn("session.restarting", session_id=self._id, attempt=attempt, traceback=trace(error))
+        if self._shown:
+            await self._reset()
+        await self._emit(supervisor.events.Restarting, error=error, attempt=attempt, delay=delay)
+
+    async def _emit(self, kind: type[Event], **fields: Any) -> None:
+        event = kind(session_id=self._id, **fields)
+        for stream in self._streams.get(self._id, ()):
+            stream.put(event)
+        for hook in self._hooks:
+            await self._call("on_event", hook, event)
+        if self._plan.on_tool_progress and kind in (
+            supervisor.events.ToolCallStarted,
+            supervisor.events.ToolCallEnded,
+        ):
+            await self._call("on_tool_progress", self._plan.on_tool_progress, event)
+
+    async def _reset(self) -> None:
+        async with self._deliver():
+            self.chunk(Chunk("reset"))
+
+    @contextlib.asynccontextmanager
+    async def _deliver(self) -> AsyncGenerator[None]:
+        try:
+            async with open_plain_nursery() as self._nursery:
+                yield
+        finally:
+            self._nursery = self._backlog = None
+
+    def _call_soon(self, name: str, hook: Hook[Any, object], argument: object) -> None:
+        if self._backlog is not None:
+            return self._backlog.append((name, hook, argument))
+        try:
+            answer = begin_hook(hook, argument)
+        except Exception as error:
+            return self._failed(name, error)
+        if hasattr(answer, "__await__") and self._nursery:
+            self._backlog = collections.deque()
+            self._nursery.start_soon(self._catch_up, name, answer)
+        return None
+
+    @protected
+    async def _catch_up(self, name: str, first: Awaitable[object]) -> None:
+        await self._call(name, lambda _: first, None)
+        while self._backlog:
+            await self._call(*self._backlog.popleft())
+        self._backlog = None
+
+    async def _call(self, name: str, hook: Hook[Any, object], argument: object) -> None:
+        try:
+            await call_hook(hook, argument)
+        except Exception as error:
+            self._failed(name, error)
+
+    def _failed(self, name: str, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            warn("hook.failed", session_id=self._id, hook=name, error=describe(error))
