@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from .._base import ConfigError, check_type, suggest
 from .._core import Provider
 from ._endpoint import Endpoint
-from ._http import LeanRoute, Route
+from ._protocols import Vendor
+from ._transport import LeanRoute, Route
 from ._vendors import VENDORS
-from ._wire import Vendor
 
 if TYPE_CHECKING:
     import httpx
@@ -131,7 +131,7 @@ def _url(base_url: str, path: str, variable: str) -> tuple[str, str]:
 
 def _route(url: str, headers: Mapping[str, str], transport: httpx.AsyncBaseTransport | None) -> Route:
     if transport or any(name.lower().endswith("_proxy") for name in os.environ):
-        from ._httpx import (
+        from ._transport._httpx import (
             HttpxRoute,  # httpx is slow to import.
             proxy_transport,  # httpx is slow to import.
         )

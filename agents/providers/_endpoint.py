@@ -10,12 +10,8 @@ import trio
 
 from .._base import ConfigError, ProviderError, describe, dumps, loads, protected, too_deep
 from .._core import ModelInfo, OnChunk, Reply, Request
-from ._draft import Draft
-from ._failures import http_error
-from ._framing import check_size
-from ._http import Response, Route
-from ._rate_headers import allowances
-from ._wire import DONE, MISSHAPEN, Reader, Vendor, merged
+from ._protocols import DONE, MISSHAPEN, Draft, Reader, Vendor, allowances, check_size, http_error, merged
+from ._transport import Response, Route
 
 MAX_EVENTS = 1_000_000
 """The most events that one stream may hold."""

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 
 from .._base import Object, ProviderError, describe, dumps, in_asyncio, open_plain_nursery, plain, protected
 from .._core import Chunk, Message, ModelInfo, OnChunk, Reply, Request, ToolCall, Usage, VendorState
-from ._failures import body_error, http_error
+from ._protocols import body_error, http_error
 
 # By words in the names of an exception's classes, since every vendor's SDK has its own.
 _KINDS = {

@@ -3,11 +3,7 @@
 import re
 from typing import Any
 
-from ._anthropic import Anthropic
-from ._chat import Chat
-from ._ollama import Ollama
-from ._responses import Responses
-from ._wire import Case, Vendor
+from ._protocols import Anthropic, Case, Chat, Ollama, Responses, Vendor
 
 # Reasoning counts against the cap, and 4,096 tokens can be gone before the answer starts.
 _REASONING_CAP = 32_000

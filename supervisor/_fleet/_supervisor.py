@@ -9,7 +9,7 @@ import trio
 from ...agents import Agent, ConfigError
 from ...agents._agent import output_of
 from ...agents._base import Hook, check_number, open_plain_nursery, protected, protected_block
-from ...agents.providers._connections import Connections
+from ...agents.providers._transport import Connections
 from .._capacity import Gates, Ledger
 from .._journal import Location, open_journal
 from .._policy import (

@@ -14,7 +14,7 @@ import pytest
 import trio
 
 from creche.agents import Agent, ConfigError, Message, ProviderError, call_model, provider_for
-from creche.agents.providers._gguf import convert
+from creche.agents.providers._local._gguf import convert
 from creche.agents.toolbox import calculator
 from support import completion, http, serving
 
@@ -190,7 +190,7 @@ def test_two_processes_convert_once_over_an_interrupted_attempt_and_later_runs_a
 @pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this build of Python has no pidfd_open")
 async def test_the_server_ends_when_its_parent_is_killed():
     parent = python(
-        RUN + "from creche.agents.providers._local import _servers\n"
+        RUN + "from creche.agents.providers._local._provider import _servers\n"
         "print(trio.run(*[each.wait_running for each in _servers.values()]).process.pid, flush=True)\n"
         "signal.pause()"
     )

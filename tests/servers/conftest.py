@@ -14,7 +14,7 @@ MODEL = "smollm2-tools"
 
 @pytest.fixture(scope="session")
 def gguf_file():
-    from creche.agents.providers._local_server import fetch  # Slow, and only these tests need it.
+    from creche.agents.providers._local._server import fetch  # Slow, and only these tests need it.
 
     return fetch(DEFAULT_MODEL)
 
@@ -25,7 +25,11 @@ def llama_cpp(request):
     command, port = program("llama-server"), free_port()
     url = f"http://127.0.0.1:{port}"
     options = ["--model", request.getfixturevalue("gguf_file"), "--alias", MODEL, "--ctx-size", 2048]
-    options += ["--jinja", "--chat-template-file", files("creche.agents.providers") / "chatml_tools.jinja"]
+    options += [
+        "--jinja",
+        "--chat-template-file",
+        files("creche.agents.providers._local") / "chatml_tools.jinja",
+    ]
     options += ["--host", "127.0.0.1", "--port", port, "--parallel", 1, "--offline", "--no-webui"]
     with running(
         [command, *options], ready=lambda: answers(f"{url}/health"), env={"OMP_WAIT_POLICY": "PASSIVE"}

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from .._base import Object
-from .._core import Message, Request, Tool, ToolCall
+from ..._base import Object
+from ..._core import Message, Request, Tool, ToolCall
 
 
 def _example(question: str, tool: str, arguments: Object, result: str) -> list[Message]:

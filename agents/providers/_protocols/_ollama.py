@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from msgspec import Raw, Struct
 
-from .._base import Json, Object, dumps
-from .._core import NO_USAGE, Message, Reply, Request, ToolCall, Usage, VendorState, encode_each
+from ..._base import Json, Object, dumps
+from ..._core import NO_USAGE, Message, Reply, Request, ToolCall, Usage, VendorState, encode_each
 from ._chat import Chat, function_tool
 from ._draft import Draft
 from ._failures import body_error

@@ -1,6 +1,6 @@
 """Cutting a streamed body into events, wherever its parts happen to end."""
 
-from .._base import ProviderError
+from ..._base import ProviderError
 
 MAX_JSON_BYTES = 16 * 2**20
 """The most that one event, or a reply that is not streamed, may hold."""

@@ -16,8 +16,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Raw, Struct, field
 
-from .._base import Json, Object, ProviderError, dumps, is_array
-from .._core import NO_USAGE, Message, Reply, Request, Tool, ToolCall, Usage, VendorState, encode_each
+from ..._base import Json, Object, ProviderError, dumps, is_array
+from ..._core import NO_USAGE, Message, Reply, Request, Tool, ToolCall, Usage, VendorState, encode_each
 from ._draft import Draft
 from ._failures import body_error
 from ._framing import ServerSentEvents

@@ -16,13 +16,12 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._base import ConfigError, ProviderError
-from .._core import ModelInfo, OnChunk, Provider, Reply, Request
-from ._chat import Chat
-from ._endpoint import Endpoint
-from ._http import LeanRoute
-from ._local_examples import with_examples
-from ._wire import Vendor, bearer
+from ..._base import ConfigError, ProviderError
+from ..._core import ModelInfo, OnChunk, Provider, Reply, Request
+from .._endpoint import Endpoint
+from .._protocols import Chat, Vendor, bearer
+from .._transport import LeanRoute
+from ._examples import with_examples
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -125,7 +124,7 @@ class _Server:
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}._local_server", self._source],
+            [sys.executable, "-P", "-m", f"{__package__}._server", self._source],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

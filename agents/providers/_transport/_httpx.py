@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 import trio
 
-from .._base import ConfigError, ProviderError, describe
+from ..._base import ConfigError, ProviderError, describe
 from ._dialling import CONNECT_TIMEOUT, tls_context
 from ._http import Body, Response
 

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import httptools
 import trio
 
-from .._base import ProviderError
+from ..._base import ProviderError
 from ._connections import Connections, receive, send
 from ._dialling import Origin
 

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from .._base import Json, Object, dumps, is_object
-from .._core import Message, Reply, Request
+from ..._base import Json, Object, dumps, is_object
+from ..._core import Message, Reply, Request
 from ._draft import Draft
 from ._framing import Lines
 

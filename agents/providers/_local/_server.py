@@ -16,9 +16,9 @@ from typing import Any
 import filelock
 import huggingface_hub
 
-from .._base import ConfigError, describe
+from ..._base import ConfigError, describe
 from . import _gguf
-from ._local import log_path, model_path
+from ._provider import log_path, model_path
 
 _CONTEXT = 8192
 _MAX_THREADS = 8

@@ -2,8 +2,8 @@
 
 import re
 
-from .._base import ProviderError
-from .._core import Chunk
+from ..._base import ProviderError
+from ..._core import Chunk
 
 MAX_PARTS = 20_000
 """The most calls, blocks and items that are kept of one reply."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import trio
 from msgspec import Struct
 
-from .._base import ProviderError
+from ..._base import ProviderError
 
 CONNECT_TIMEOUT = 15.0
 _ADDRESS_LIFE = 10.0

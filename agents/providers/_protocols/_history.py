@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from .._base import Object
-from .._core import Message
+from ..._base import Object
+from ..._core import Message
 
 
 def with_distinct_ids(messages: Sequence[Message]) -> list[Message]:

@@ -5,8 +5,8 @@ import math
 import re
 import time
 
-from .._core import Allowance
-from ._http import Headers
+from ..._core import Allowance
+from .._transport import Headers
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d{1,12}(?:\.\d{1,12})?)(ms|s|m|h|d)")

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from msgspec import Raw, Struct
 
-from .._base import Json, Object, ProviderError, dumps
-from .._core import Message, Reply, Request, Tool, ToolCall, Usage, VendorState, encode_each
+from ..._base import Json, Object, ProviderError, dumps
+from ..._core import Message, Reply, Request, Tool, ToolCall, Usage, VendorState, encode_each
 from ._draft import Draft
 from ._failures import body_error
 from ._framing import ServerSentEvents

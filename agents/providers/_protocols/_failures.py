@@ -2,8 +2,8 @@
 
 import re
 
-from .._base import Json, ProviderError, dumps, is_array, is_object, loads, too_deep
-from ._http import Headers
+from ..._base import Json, ProviderError, dumps, is_array, is_object, loads, too_deep
+from .._transport import Headers
 from ._rate_headers import retry_after
 
 _QUOTA = (

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from .._base import ConfigError, Object
+from ..._base import ConfigError, Object
 
 _Tensor = NDArray[np.float32]
 
