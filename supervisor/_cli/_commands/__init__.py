@@ -1,0 +1,15 @@
+"""The words and the help of each command, a module to a group of commands.
+
+Help must be quick, so a module here imports only `click`. A command imports what does its work when it runs.
+"""
+
+from ._approvals import approve, deny
+from ._batch import batch
+from ._options import examples
+from ._run import run
+from ._sessions import ls, show, top
+from ._worker import worker
+
+COMMANDS = (approve, batch, deny, ls, run, show, top, worker)
+
+__all__ = ["COMMANDS", "examples"]

@@ -1,0 +1,64 @@
+"""What several commands share: flags, their types, and the way into Trio."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import click
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
+
+
+def run_async(function: Callable[..., Awaitable[_T]], *arguments: object) -> _T:
+    import trio
+
+    return trio.run(function, *arguments)
+
+
+def count(text: str | int) -> int:
+    with contextlib.suppress(ValueError):
+        if int(text) > 0:
+            return int(text)
+    raise click.BadParameter(f"give a whole number above 0, not {text!r}")
+
+
+def examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def agent_options(command: _F) -> _F:
+    """The flags that override an agent file. They are `load_setup`'s keywords."""
+    options = [
+        click.option("--model", "-m", metavar="MODEL", help="Such as anthropic:claude-sonnet-4-5, or local."),
+        click.option("--instructions", metavar="TEXT", help="The system prompt."),
+        click.option("--temperature", type=float, metavar="T", help="The model's randomness."),
+        click.option("--max-tokens", type=count, metavar="N", help="Tokens in one reply."),
+        click.option("--max-iterations", type=count, metavar="N", help="Model replies in one run."),
+        click.option("--permission", metavar="FILE.py:NAME", help="A hook that decides each tool call."),
+        click.option("--budget", metavar="CAP", help="Money (12.50) or tokens ('2M tokens')."),
+        click.option("--price", metavar="IN,OUT", help="Money for a million tokens, such as 3,15."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def temporal_options(command: _F) -> _F:
+    """They are `open_cluster`'s keywords. An API key comes from TEMPORAL_API_KEY, which `ps` cannot show."""
+    options = [
+        click.option("--temporal", metavar="HOST:PORT", help="A cluster's Temporal server."),
+        click.option("--namespace", metavar="NAME", help="Temporal's namespace."),
+        click.option("--task-queue", metavar="NAME", help="Temporal's task queue. Default: creche."),
+        click.option("--tls/--no-tls", default=None, help="Default: as TEMPORAL_TLS and the like say."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+log_option = click.option("--log-json", is_flag=True, help="Write JSON log lines to standard error.")
+json_option = click.option("--json", "in_json", is_flag=True, help="Print JSON.")
+journal_option = click.option(
+    "--journal", metavar="PATH", help="A file or a postgresql:// URL. Default: the only one in this folder."
+)

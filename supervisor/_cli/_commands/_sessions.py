@@ -1,0 +1,57 @@
+"""The commands that look at a journal's sessions."""
+
+import contextlib
+
+import click
+
+from ._options import (
+    count,
+    examples,
+    journal_option,
+    json_option,
+    run_async,
+)
+
+_STATUSES = ("waiting", "failed", "limited", "cancelled", "running", "suspended", "idle", "completed")
+
+
+@click.command(epilog=examples("creche ls --status waiting", "creche ls --status failed --json"))
+@click.option(
+    "--status",
+    "-s",
+    type=click.Choice(_STATUSES),
+    multiple=True,
+    metavar="STATUS",
+    help=", ".join(_STATUSES) + ".",
+)
+@click.option("--limit", type=count, metavar="N", help="Default: 40 on a terminal, and all elsewhere.")
+@json_option
+@journal_option
+def ls(status: tuple[str, ...], limit: int | None, in_json: bool, journal: str | None) -> None:
+    """List sessions, those that need a person first."""
+    from .._sessions import list_sessions
+
+    run_async(list_sessions, journal, list(dict.fromkeys(status or _STATUSES)), limit, in_json)
+
+
+@click.command(epilog=examples("creche show T-1042", "creche show T-1042 --json"))
+@click.argument("id")
+@json_option
+@journal_option
+def show(id: str, in_json: bool, journal: str | None) -> None:
+    """Print a session's conversation, and how it stands."""
+    from .._sessions import show_session
+
+    run_async(show_session, journal, id, in_json)
+
+
+@click.command(epilog=examples("creche top", "creche top --json --journal results.csv.journal"))
+@click.option("--once", is_flag=True, help="Print one line and leave, as it does off a terminal.")
+@json_option
+@journal_option
+def top(once: bool, in_json: bool, journal: str | None) -> None:
+    """Watch a batch from another terminal. Ctrl-C leaves it running."""
+    from .. import _sessions
+
+    with contextlib.suppress(KeyboardInterrupt):
+        run_async(_sessions.top, journal, once, in_json)
