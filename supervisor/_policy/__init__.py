@@ -1,7 +1,7 @@
 """What users set, and what follows from it for a run."""
 
 from ._ending import before_model_call, ending_for, is_out_of_tokens
-from ._limits import Budget, Limits, Price, RateLimit, fields_set, for_model
+from ._limits import Limits, fields_set
 from ._options import (
     JOB_OPTIONS,
     RUN_OPTIONS,
@@ -23,6 +23,7 @@ from ._patience import NEVER_REACHED, Health, Patience
 from ._permissions import Allow, Ask, Deny, PermissionHook, PermissionRequest, Rules, consult, with_defaults
 from ._request import RunRequest, check_input
 from ._retry import Failure, GiveUp, Retry, RetryHook, RetryPolicy, backoff, delay_after
+from ._spending import Budget, Price, RateLimit, for_model
 from ._trim import shorten, size, trim
 
 __all__ = [

@@ -1,11 +1,9 @@
-"""The limits that users set: on a run, on the fleet's spending, and on a model's rate."""
+"""The limits that users set on a run."""
 
-from collections.abc import Mapping
 from typing import Any, Self
 
 import attrs
 
-from ...agents import ConfigError, Usage
 from ...agents._base import number
 
 _COUNT, _AMOUNT = number(whole=True), number()
@@ -64,62 +62,3 @@ def fields_set(limits: Limits) -> dict[str, Any]:
 
 def merged(base: Limits, over: Limits) -> Limits:
     return Limits(**fields_set(base) | fields_set(over))
-
-
-@attrs.frozen
-class Price:
-    """Money for a million tokens. Cache reads and writes cost as much as input unless they are priced."""
-
-    input: float = attrs.field(validator=number(zero=True, optional=False))
-    output: float = attrs.field(validator=number(zero=True, optional=False))
-    cached: float | None = attrs.field(default=None, validator=number(zero=True), kw_only=True)
-    cache_write: float | None = attrs.field(default=None, validator=number(zero=True), kw_only=True)
-
-    def cost(self, usage: Usage) -> float:
-        fresh = usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens
-        return (
-            fresh * self.input
-            + usage.cached_tokens * (self.input if self.cached is None else self.cached)
-            + usage.cache_write_tokens * (self.input if self.cache_write is None else self.cache_write)
-            + usage.output_tokens * self.output
-        ) / 1e6
-
-
-def _prices(given: Mapping[str, Price | tuple[float, float]] | None) -> Mapping[str, Price]:
-    try:
-        return {name: p if isinstance(p, Price) else Price(*p) for name, p in (given or {}).items()}
-    except (TypeError, AttributeError):
-        raise ConfigError(
-            "write prices as {model: (input, output)} or {model: Price(...)}, for a million tokens"
-        ) from None
-
-
-@attrs.frozen(kw_only=True)
-class Budget:
-    """A cap on all that one supervisor spends. Calls that are in flight when it is reached still finish."""
-
-    tokens: int | None = attrs.field(default=None, validator=number(whole=True, zero=True))
-    cost: float | None = attrs.field(default=None, validator=number(zero=True))
-    prices: Mapping[str, Price] = attrs.field(default=None, converter=_prices, hash=False)
-    """By model. A cap on `cost` needs a price for every model that is used."""
-
-    def __attrs_post_init__(self) -> None:
-        if self.cost is not None and not self.prices:
-            raise ConfigError(
-                "a Budget with a cost needs prices={model: (input, output)}, per million tokens"
-            )
-
-
-@attrs.frozen(kw_only=True)
-class RateLimit:
-    """A model's limits, for those who know theirs. The gate still learns any that are lower."""
-
-    requests_per_minute: float | None = attrs.field(default=None, validator=_AMOUNT)
-    tokens_per_minute: float | None = attrs.field(default=None, validator=_AMOUNT)
-    max_concurrency: int | None = attrs.field(default=None, validator=_COUNT)
-
-
-def for_model(table: Mapping[str, Any], name: str) -> Any:
-    """A table's entry for a model: by its whole string, its name alone, its vendor, or `*`."""
-    vendor, _, model = name.partition(":")
-    return next((table[key] for key in (name, model, vendor, "*") if key in table), None)
