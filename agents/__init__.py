@@ -6,6 +6,7 @@ from ._agent import Agent, Step, call_model, execute_step, run_tools
 from ._base import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout
 from ._core import (
     Allowance,
+    Attachment,
     Chunk,
     Message,
     ModelInfo,
@@ -37,6 +38,7 @@ else:
 __all__ = [
     "Agent",
     "Allowance",
+    "Attachment",
     "Chunk",
     "ConfigError",
     "CrecheError",

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from .._base import ConfigError, Object, check_type, number, suggest
-from .._core import Message, Provider, Tool, tool
+from .._core import Message, Provider, Reasoning, Tool, check_reasoning, tool
 from .._schema import Output
 from ..providers import check_spec, provider_for
 
@@ -59,6 +59,8 @@ class Agent:
     """A type, or a JSON Schema, that the answer must fit."""
     temperature: float | None = attrs.field(default=None, validator=number(zero=True), kw_only=True)
     max_tokens: int | None = attrs.field(default=None, validator=number(whole=True), kw_only=True)
+    reasoning: Reasoning | None = attrs.field(default=None, kw_only=True)
+    """How hard the model thinks before it answers. `None` leaves that to the model."""
     tool_choice: str = attrs.field(default="auto", kw_only=True)
     """`auto`, `any`, `none` or a tool's name. Forcing holds for a run's first call only."""
     fallbacks: tuple[Model, ...] = attrs.field(default=(), converter=_models, kw_only=True)
@@ -69,6 +71,7 @@ class Agent:
         for option, kind in (("name", str), ("tool_choice", str), ("extra", Mapping)):
             check_type(option, getattr(self, option), kind)
         check_type("instructions", self.instructions or "", str)
+        check_reasoning(self.reasoning)
         choices = ["auto", "none", *(["any"] if self.tools else []), *self._by_name]
         if self.tool_choice not in choices:
             raise ConfigError(

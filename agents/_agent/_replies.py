@@ -38,6 +38,7 @@ def request_for(agent: Agent, info: ModelInfo, conversation: Sequence[Message], 
         temperature=info.temperature if agent.temperature is None else agent.temperature,
         max_tokens=agent.max_tokens or info.max_tokens,
         output_schema=output.schema if output else None,
+        reasoning=agent.reasoning,
         extra=agent.extra,
     )
 

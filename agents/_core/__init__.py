@@ -1,5 +1,6 @@
 """The vocabulary: messages, tools, and the seam to a model."""
 
+from ._attachments import Attachment, derived
 from ._messages import (
     NO_USAGE,
     Message,
@@ -11,17 +12,30 @@ from ._messages import (
     encode_each,
     unanswered,
 )
-from ._model import Allowance, Chunk, ModelInfo, OnChunk, Provider, Reply, Request, info_of
+from ._model import (
+    Allowance,
+    Chunk,
+    ModelInfo,
+    OnChunk,
+    Provider,
+    Reasoning,
+    Reply,
+    Request,
+    check_reasoning,
+    info_of,
+)
 from ._tools import Tool, tool
 
 __all__ = [
     "NO_USAGE",
     "Allowance",
+    "Attachment",
     "Chunk",
     "Message",
     "ModelInfo",
     "OnChunk",
     "Provider",
+    "Reasoning",
     "Reply",
     "Request",
     "Role",
@@ -30,6 +44,8 @@ __all__ = [
     "Usage",
     "VendorState",
     "as_messages",
+    "check_reasoning",
+    "derived",
     "encode_each",
     "info_of",
     "tool",

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, TypeVar
 import attrs
 
 from .._base import MAX_DEPTH, ConfigError, Json, clean, dumps, is_object, loads, too_deep
+from ._attachments import Attachment
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -34,12 +35,17 @@ def encode_each(values: Iterable[_E], dialect: object, encode: Callable[[_E], _W
 
 @attrs.frozen
 class Usage:
-    """Tokens spent. `input_tokens` includes those read from and written to the vendor's cache."""
+    """Tokens spent.
+
+    `input_tokens` includes those read from and written to the vendor's cache. `output_tokens` includes
+    `reasoning_tokens`, which is 0 where the vendor does not count them apart.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -51,6 +57,7 @@ class Usage:
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
         )
 
 
@@ -90,9 +97,11 @@ class ToolCall:
         parsed: Json = value  # pyright: ignore[reportUnknownVariableType]
         return cls(id, name, parsed) if is_object(parsed) else cls(id, name, unparsed=dumps(parsed).decode())
 
-    def result(self, text: str, is_error: bool = False) -> "Message":
+    def result(
+        self, text: str, is_error: bool = False, *, attachments: Iterable[Attachment] = ()
+    ) -> "Message":
         """This call's answer."""
-        return Message("tool", text, tool_call_id=self.id, is_error=is_error)
+        return Message("tool", text, tool_call_id=self.id, is_error=is_error, attachments=attachments)
 
 
 @attrs.frozen
@@ -119,6 +128,16 @@ def _calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     return tuple(calls)
 
 
+def _attachments(attachments: Iterable[Attachment]) -> tuple[Attachment, ...]:
+    if isinstance(attachments, (Attachment, str, bytes)):
+        raise ConfigError("attachments must be a list: write attachments=[Attachment.from_path(path)]")
+    attachments = tuple(attachments)
+    for each in attachments:
+        if not isinstance(each, Attachment):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise ConfigError(f"expected an Attachment, not {type(each).__name__}; see Attachment.from_path")
+    return attachments
+
+
 @attrs.frozen
 class Message(Encodable):
     """One turn of a conversation."""
@@ -130,6 +149,8 @@ class Message(Encodable):
     is_error: bool = attrs.field(default=False, kw_only=True)
     thinking: str = attrs.field(default="", kw_only=True)
     state: VendorState | None = attrs.field(default=None, kw_only=True)
+    attachments: tuple[Attachment, ...] = attrs.field(default=(), converter=_attachments, kw_only=True)
+    """Images and files, on a user's message or a tool's result."""
 
 
 def unanswered(conversation: Sequence[Message]) -> list[ToolCall]:

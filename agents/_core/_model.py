@@ -1,12 +1,21 @@
 """The seam between an agent and its model: a request goes in, and a reply comes out."""
 
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import attrs
 
+from .._base import ConfigError
 from ._messages import NO_USAGE, Message, Usage
 from ._tools import Tool
+
+Reasoning = Literal["none", "low", "medium", "high"]
+
+
+def check_reasoning(reasoning: object) -> None:
+    """Refuse anything but a level of `Reasoning`, or `None`, which leaves it to the model."""
+    if reasoning is not None and reasoning not in get_args(Reasoning):
+        raise ConfigError(f'reasoning must be "none", "low", "medium" or "high", not {reasoning!r}')
 
 
 @attrs.frozen
@@ -35,6 +44,7 @@ class Request:
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     output_schema: Mapping[str, Any] | None = None
+    reasoning: Reasoning | None = None
     extra: Mapping[str, Any] = attrs.field(factory=dict[str, Any])
 
 
@@ -83,6 +93,8 @@ class ModelInfo:
     temperature: float | None = attrs.field(default=0.7, kw_only=True)
     """For agents that set none. `None` leaves it to the vendor."""
     max_tokens: int | None = attrs.field(default=4096, kw_only=True)
+    context_window: int | None = attrs.field(default=None, kw_only=True)
+    """The most tokens that a request and its reply may hold together, if that is known."""
 
 
 def info_of(provider: Provider) -> ModelInfo:

@@ -73,7 +73,13 @@ def test_a_line_has_the_result_and_the_metadata(folder):
             "approvals": [],
             "iterations": 1,
             "tool_calls": None,
-            "usage": {"input_tokens": 3, "output_tokens": 4, "cached_tokens": 0, "cache_write_tokens": 0},
+            "usage": {
+                "input_tokens": 3,
+                "output_tokens": 4,
+                "cached_tokens": 0,
+                "cache_write_tokens": 0,
+                "reasoning_tokens": 0,
+            },
             "metadata": {"who": "Zoë"},
         }
     ]
