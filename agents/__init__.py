@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ._agent import Agent, Step, call_model, execute_step, run_tools
+from ._agent import Agent, SessionContext, Step, call_model, execute_step, run_tools
 from ._base import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout
 from ._core import (
     Allowance,
@@ -17,6 +17,7 @@ from ._core import (
     ToolCall,
     Usage,
     VendorState,
+    Wait,
     tool,
 )
 from ._schema import ToolContext
@@ -49,6 +50,7 @@ __all__ = [
     "ProviderError",
     "Reply",
     "Request",
+    "SessionContext",
     "Step",
     "TextReAct",
     "Tool",
@@ -58,6 +60,7 @@ __all__ = [
     "ToolTimeout",
     "Usage",
     "VendorState",
+    "Wait",
     "call_model",
     "execute_step",
     "provider_for",

@@ -1,6 +1,17 @@
 """An agent, and one step of its loop."""
 
-from ._agent import Agent, Model, ToolLike, output_of, providers_of
+from ._agent import (
+    Agent,
+    Model,
+    ToolLike,
+    fingerprint_of,
+    instructed,
+    name_of,
+    output_of,
+    providers_of,
+    text_instructions_of,
+)
+from ._instructions import SessionContext
 from ._replies import NO_ANSWER, call_key, request_for, settle
 from ._step import (
     TOOL_FAILURES,
@@ -9,6 +20,7 @@ from ._step import (
     concurrently,
     execute_step,
     failure,
+    in_lanes,
     resolve,
     run_tools,
     take_step,
@@ -19,6 +31,7 @@ __all__ = [
     "TOOL_FAILURES",
     "Agent",
     "Model",
+    "SessionContext",
     "Step",
     "ToolLike",
     "call_key",
@@ -26,6 +39,10 @@ __all__ = [
     "concurrently",
     "execute_step",
     "failure",
+    "fingerprint_of",
+    "in_lanes",
+    "instructed",
+    "name_of",
     "output_of",
     "providers_of",
     "request_for",
@@ -33,4 +50,5 @@ __all__ = [
     "run_tools",
     "settle",
     "take_step",
+    "text_instructions_of",
 ]

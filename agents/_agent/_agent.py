@@ -6,10 +6,11 @@ from typing import Any
 
 import attrs
 
-from .._base import ConfigError, Object, check_type, number, suggest
-from .._core import Message, Provider, Reasoning, Tool, check_reasoning, tool
-from .._schema import Output
+from .._base import ConfigError, Hook, Object, check_type, digest, number, plain, suggest
+from .._core import Message, Provider, Reasoning, Tool, check_reasoning, info_of, tool
+from .._schema import Output, innermost
 from ..providers import check_spec, provider_for
+from ._instructions import SessionContext, write_instructions
 
 Model = str | Provider
 ToolLike = Tool | Callable[..., Any]
@@ -53,7 +54,8 @@ class Agent:
 
     model: Model = attrs.field(converter=_model)
     name: str = attrs.field(default="agent", kw_only=True)
-    instructions: str = attrs.field(default="", kw_only=True)
+    instructions: str | Hook[SessionContext, str] = attrs.field(default="", kw_only=True)
+    """The system prompt, or a hook that writes it each time a run starts or resumes."""
     tools: tuple[Tool, ...] = attrs.field(default=(), converter=_tools, kw_only=True)
     output_type: Any = attrs.field(default=None, kw_only=True)
     """A type, or a JSON Schema, that the answer must fit."""
@@ -70,14 +72,15 @@ class Agent:
     def __attrs_post_init__(self) -> None:
         for option, kind in (("name", str), ("tool_choice", str), ("extra", Mapping)):
             check_type(option, getattr(self, option), kind)
-        check_type("instructions", self.instructions or "", str)
+        if not callable(self.instructions):
+            check_type("instructions", self.instructions or "", str)
         check_reasoning(self.reasoning)
         choices = ["auto", "none", *(["any"] if self.tools else []), *self._by_name]
         if self.tool_choice not in choices:
             raise ConfigError(
                 f"tool_choice cannot be {self.tool_choice!r}; {suggest(self.tool_choice, choices)}"
             )
-        _ = self._system  # Refuses a bad output_type now.
+        _ = self._output  # Refuses a bad output_type now.
 
     @cached_property
     def _providers(self) -> Sequence[Provider]:
@@ -93,9 +96,41 @@ class Agent:
 
     @cached_property
     def _system(self) -> Message | None:
-        given = Message("system", self.instructions or "").content
-        parts = [part for part in (given, self._output and self._output.instructions) if part]
-        return Message("system", "\n\n".join(parts)) if parts else None
+        parts = [text_instructions_of(self), self._output.instructions if self._output else ""]
+        text = "\n\n".join(part for part in parts if part)
+        return Message("system", text) if text else None
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        models = (self.model, *self.fallbacks)
+        instructions = self.instructions or ""
+        if callable(instructions):
+            instructions = {"hook": innermost(instructions).__qualname__}
+        facts = {
+            "models": [name_of(model) for model in models],
+            "instructions": instructions,
+            "sampling": [self.temperature, self.max_tokens, self.reasoning, self.tool_choice],
+            "extra": _as_json(self.extra),
+            "tools": {each.name: [each.description, each.parameters] for each in self.tools},
+            "output": self._output.schema if self._output else None,
+        }
+        return digest(plain(facts))
+
+
+def name_of(model: Model) -> str:
+    """A model's name, found without its key. A wrapper may need that for its `info`, and has a `_label`."""
+    if isinstance(model, str):
+        return model
+    label = getattr(model, "_label", None)
+    return label if isinstance(label, str) else info_of(model).name
+
+
+def _as_json(extra: Mapping[str, Any]) -> object:
+    """A provider of the user's own may take live objects in `extra`. Only their names count then."""
+    try:
+        return plain(extra)
+    except TypeError:
+        return sorted(extra)
 
 
 # What the step and the supervisor derive from an agent. These stay off its public surface.
@@ -118,3 +153,34 @@ def output_of(agent: Agent) -> Output | None:
 
 def system_of(agent: Agent) -> Message | None:
     return agent._system
+
+
+def text_instructions_of(agent: Agent) -> str:
+    """The agent's instructions, or nothing where a hook has yet to write them."""
+    return agent.instructions if isinstance(agent.instructions, str) else ""
+
+
+def fingerprint_of(agent: Agent) -> str:
+    """A short hash of all that shapes the agent's requests. It is the same in every process.
+
+    An instructions hook counts by its name. No key is needed.
+    """
+    return agent._fingerprint
+
+
+async def instructed(agent: Agent, session_id: str, metadata: Mapping[str, Any], deps: Any) -> Agent:
+    """The agent with text for instructions: itself, or a copy that holds what its hook wrote.
+
+    The copy shares the agent's providers, and so their gates, and has its fingerprint. Raises what the
+    hook raises.
+    """
+    if not callable(agent.instructions):
+        return agent
+    context = SessionContext(session_id=session_id, metadata=metadata, deps=deps)
+    text = await write_instructions(agent.instructions, context)
+    copy = object.__new__(type(agent))
+    fields = [field.name for field in attrs.fields(type(agent))]
+    for name in (*fields, "_providers", "_by_name", "_output", "_fingerprint"):
+        object.__setattr__(copy, name, getattr(agent, name))
+    object.__setattr__(copy, "instructions", text)
+    return copy

@@ -47,7 +47,7 @@ def settle(agent: Agent, reply: Reply) -> Reply:
     """A provider's reply in the form that the record keeps.
 
     Its calls have clean names and distinct ids, and its stop reason alone says what comes next: only
-    `stop` is a final answer.
+    `stop` is a final answer. That answer is validated here, once, and travels on as `output`.
     """
     if not isinstance(reply, Reply):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(
@@ -69,11 +69,11 @@ def settle(agent: Agent, reply: Reply) -> Reply:
     if not message.content.strip():
         return attrs.evolve(reply, stop_reason="empty")
     try:
-        answer_of(agent, message.content)
+        output = answer_of(agent, message.content)
     except InvalidValue as error:
         correction = f"That answer does not fit the schema: {error}. Answer again, with only the JSON."
         return attrs.evolve(reply, stop_reason="malformed", correction=correction)
-    return reply if stop == "stop" else attrs.evolve(reply, stop_reason="stop")
+    return attrs.evolve(reply, stop_reason="stop", output=output)
 
 
 def answer_of(agent: Agent, text: str) -> Any:

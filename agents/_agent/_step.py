@@ -28,13 +28,16 @@ from .._core import (
     ToolCall,
     Usage,
     VendorState,
+    Wait,
     as_messages,
     info_of,
+    invoke_for,
+    needs_supervisor,
     unanswered,
 )
 from .._schema import ToolContext
-from ._agent import Agent, providers_of, tools_of
-from ._replies import NO_ANSWER, answer_of, call_key, request_for, settle
+from ._agent import Agent, instructed, providers_of, tools_of
+from ._replies import NO_ANSWER, call_key, request_for, settle
 
 _T = TypeVar("_T")
 
@@ -88,34 +91,48 @@ async def call_model(
             listening = False
 
     messages, provider = as_messages(conversation, finished=True), providers_of(agent)[0]
+    agent = await instructed(agent, "", {}, None)
     first = not messages or (messages[-1].role != "tool" and messages[-1].state != _CORRECTION)
     request = request_for(agent, info_of(provider), messages, first=first)
     try:
         reply = await provider.complete(request, forward if on_chunk else None)
     except Exception as error:
-        if listening or isinstance(error, CrecheError):  # A listener's error is the caller's own.
+        if listening or isinstance(error, (CrecheError, AssertionError)):
+            # A listener's error is the caller's own, and so is a failed assert in a test's model.
             raise
         raise ProviderError(describe(error)) from error
     return settle(agent, reply)
 
 
 async def run_tools(agent: Agent, conversation: Iterable[Message]) -> list[Message]:
-    """The second half: run the unanswered calls concurrently, and return their results in call order."""
-    calls, session_id = unanswered(as_messages(conversation)), secrets.token_hex(8)
+    """The second half: run the unanswered calls, and return their results in call order.
+
+    They run at once, except that calls to `sequential` tools take turns.
+    """
+    calls = unanswered(as_messages(conversation))
+    session_id = secrets.token_hex(8)
     results: dict[int, Message] = {}
 
+    def is_sequential(position: int) -> bool:
+        tool = tools_of(agent).get(calls[position].name)
+        return tool is not None and tool.sequential
+
     async def answer(position: int) -> None:
-        call = calls[position]
         context = ToolContext(session_id=session_id, idempotency_key=call_key(session_id, position))
-        try:
-            tool, arguments = resolve(agent, call)
-            results[position] = call.result(await tool.invoke(arguments, context))
-        except TOOL_FAILURES as error:
-            results[position] = failure(call, error)
+        results[position] = await _result_of(agent, calls[position], context)
 
     await trio.lowlevel.checkpoint()
-    await concurrently(answer, range(len(calls)))
+    await in_lanes(answer, range(len(calls)), is_sequential)
     return [results[position] for position in range(len(calls))]
+
+
+async def _result_of(agent: Agent, call: ToolCall, context: ToolContext) -> Message:
+    try:
+        tool, arguments = resolve(agent, call)
+        result = await invoke_for(tool, call, arguments, context, None)
+    except TOOL_FAILURES as error:
+        return failure(call, error)
+    return failure(call, needs_supervisor(tool)) if isinstance(result, Wait) else result
 
 
 async def execute_step(
@@ -135,7 +152,7 @@ async def execute_step(
         tool_calls=len(halves.results),
         errors=int(any(result.is_error for result in halves.results)),
         is_finished=finished,
-        final_result=answer_of(agent, reply.message.content) if reply and finished else "",
+        final_result=reply.output if reply and finished else "",
         usage=reply.usage if reply else NO_USAGE,
     )
 
@@ -191,3 +208,20 @@ async def concurrently(function: Callable[[_T], Awaitable[None]], items: Sequenc
         for item in items:
             nursery.start_soon(function, item)
     return None
+
+
+@protected
+async def in_lanes(
+    function: Callable[[_T], Awaitable[None]], items: Sequence[_T], is_sequential: Callable[[_T], bool]
+) -> None:
+    """As `concurrently`, but the sequential items share one lane, in which they go in order."""
+    queued = [item for item in items if is_sequential(item)]
+    if len(queued) < 2:
+        return await concurrently(function, items)
+
+    @protected
+    async def go_through(lane: list[_T]) -> None:
+        for item in lane:
+            await function(item)
+
+    return await concurrently(go_through, [queued, *([item] for item in items if not is_sequential(item))])

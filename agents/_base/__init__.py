@@ -5,7 +5,20 @@ from ._checks import check_number, check_type, number, suggest
 from ._errors import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout, describe
 from ._hooks import Hook, begin_hook, call_hook
 from ._interrupts import interruptible, protected, protected_block
-from ._json import MAX_DEPTH, Json, Object, clean, dumps, is_array, is_object, loads, plain, too_deep
+from ._json import (
+    MAX_DEPTH,
+    Json,
+    Object,
+    as_builtin,
+    clean,
+    digest,
+    dumps,
+    is_array,
+    is_object,
+    loads,
+    plain,
+    too_deep,
+)
 from ._nursery import first_leaf, open_plain_nursery
 from ._threads import abandoned_threads, in_thread
 
@@ -21,12 +34,14 @@ __all__ = [
     "ToolError",
     "ToolTimeout",
     "abandoned_threads",
+    "as_builtin",
     "begin_hook",
     "call_hook",
     "check_number",
     "check_type",
     "clean",
     "describe",
+    "digest",
     "dumps",
     "first_leaf",
     "host_loop",

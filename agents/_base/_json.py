@@ -49,7 +49,14 @@ def dumps(value: object) -> bytes:
 
 def plain(value: object) -> Json:
     """A deep copy of `value`, made of JSON's own types. Raises `TypeError` if there is none."""
-    return msgspec.to_builtins(value, enc_hook=_unknown, str_keys=True)
+    return msgspec.to_builtins(value, enc_hook=as_builtin, str_keys=True)
+
+
+def digest(value: Json) -> str:
+    """A short hash of a JSON value: the same in every process, whatever the order of its keys."""
+    import hashlib
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def is_object(value: object) -> bool:
@@ -77,7 +84,8 @@ def too_deep(value: Json) -> bool:
     return True
 
 
-def _unknown(value: Any) -> Json:
+def as_builtin(value: Any) -> Json:
+    """A pydantic model, a mapping, a path or an array, as built-in values. Raises `TypeError`."""
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
     if isinstance(value, Mapping):
@@ -94,4 +102,4 @@ def _refuse_constant(name: str) -> Json:
 
 
 _decode = msgspec.json.Decoder().decode
-_encode = msgspec.json.Encoder(enc_hook=_unknown).encode
+_encode = msgspec.json.Encoder(enc_hook=as_builtin).encode

@@ -1,20 +1,24 @@
 """Blocking functions, run off the Trio loop.
 
 A thread cannot be killed. A cancelled call abandons its thread, which is a daemon and so never holds
-up the process's exit. Until it ends, a call with the same key waits for it rather than overlap it.
+up the process's exit. Until it ends, a call with the same key waits for it rather than overlap it,
+and it keeps its place in its group. Each group has places of its own, so one that hangs stops no other.
 """
 
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import TypeVar
 
 import trio
 
 MAX_THREADS = 2048
+"""How many threads one group may have."""
 
 _T = TypeVar("_T")
-_limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("creche.threads", None)
+_limiters = trio.lowlevel.RunVar[MutableMapping[str, trio.CapacityLimiter] | None]("creche.threads", None)
 _abandoned: dict[object, threading.Lock] = {}
+"""For each abandoned call, a lock that its thread holds until it ends."""
 
 
 def abandoned_threads() -> int:
@@ -22,27 +26,40 @@ def abandoned_threads() -> int:
     return sum(lock.locked() for lock in list(_abandoned.values()))
 
 
-async def in_thread(function: Callable[[], _T], *, key: object = None) -> _T:
-    """Call `function` in a thread."""
+async def in_thread(function: Callable[[], _T], *, key: object = None, group: str = "") -> _T:
+    """Call `function` in a thread. If this is cancelled, it either never starts or runs to its end."""
     while (earlier := _abandoned.get(key)) and earlier.locked():
         await trio.sleep(0.05)
-    if (limiter := _limiter.get()) is None:
-        _limiter.set(limiter := trio.CapacityLimiter(MAX_THREADS))
-    running, wanted = threading.Lock(), True
+    running = threading.Lock()
+    name = key or running
+    is_wanted = True
 
     def run() -> tuple[_T]:
         with running:
-            if not wanted:
-                raise TimeoutError("the call was cancelled before its thread began")
-            return (function(),)  # Trio refuses a bare coroutine, as a decorated `async def` returns.
+            try:
+                if not is_wanted:
+                    raise TimeoutError("the call was cancelled before its thread began")
+                return (function(),)  # Trio refuses a bare coroutine, as a decorated `async def` returns.
+            finally:
+                if _abandoned.get(name) is running:
+                    _abandoned.pop(name, None)
 
     try:
-        return (await trio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter))[0]
+        return (await trio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=_limiter_of(group)))[0]
     except trio.Cancelled:
-        wanted = False
-        for old, lock in list(_abandoned.items()):
-            if not lock.locked():
-                _abandoned.pop(old, None)
+        is_wanted = False
         if running.locked():
-            _abandoned[key or running] = running
+            _abandoned[name] = running
         raise
+
+
+def _limiter_of(group: str) -> trio.CapacityLimiter:
+    """The group's places. They are forgotten when no thread holds one or waits for one."""
+    limiters = _limiters.get()
+    if limiters is None:
+        limiters = weakref.WeakValueDictionary[str, trio.CapacityLimiter]()
+        _limiters.set(limiters)
+    limiter = limiters.get(group)
+    if limiter is None:
+        limiter = limiters[group] = trio.CapacityLimiter(MAX_THREADS)
+    return limiter

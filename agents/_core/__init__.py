@@ -1,5 +1,6 @@
 """The vocabulary: messages, tools, and the seam to a model."""
 
+from .._schema import signature_of_schema
 from ._attachments import Attachment, derived
 from ._messages import (
     NO_USAGE,
@@ -24,7 +25,8 @@ from ._model import (
     check_reasoning,
     info_of,
 )
-from ._tools import Tool, tool
+from ._tools import Tool, invoke_for, needs_supervisor, tool
+from ._wait import Wait
 
 __all__ = [
     "NO_USAGE",
@@ -43,11 +45,15 @@ __all__ = [
     "ToolCall",
     "Usage",
     "VendorState",
+    "Wait",
     "as_messages",
     "check_reasoning",
     "derived",
     "encode_each",
     "info_of",
+    "invoke_for",
+    "needs_supervisor",
+    "signature_of_schema",
     "tool",
     "unanswered",
 ]

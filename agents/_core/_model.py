@@ -72,6 +72,8 @@ class Reply:
     stop_reason: str = "stop"
     allowances: Sequence[Allowance] = attrs.field(default=(), kw_only=True)
     correction: str = attrs.field(default="", kw_only=True)
+    output: Any = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    """A final answer as the agent's `output_type`, or its text. `call_model` sets it; providers do not."""
 
 
 class Provider(Protocol):

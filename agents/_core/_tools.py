@@ -16,7 +16,6 @@ from .._base import (
     ToolError,
     ToolTimeout,
     check_type,
-    dumps,
     host_loop,
     in_asyncio,
     in_thread,
@@ -26,7 +25,9 @@ from .._base import (
     suggest,
 )
 from .._schema import ToolContext, Validator, build, context_parameter, inline, innermost, read_signature
-from ._messages import Encodable
+from ._messages import Encodable, Message, ToolCall
+from ._results import Content, WouldBlock, arrived, content_of, is_pending
+from ._wait import Wait
 
 Loop = Literal["trio", "asyncio"]
 
@@ -54,6 +55,8 @@ class Tool(Encodable):
     """Whether a call is safe to repeat. Only such a call is retried, or run again after a crash."""
     loop: Loop | None = attrs.field(default=None, kw_only=True)
     """What an `async def` tool is written for. Unset, it is asyncio in an `AsyncioPool`, else Trio."""
+    sequential: bool = attrs.field(default=False, kw_only=True)
+    """One reply's calls to such tools run one at a time, in the order that the model gave."""
     _types: Mapping[str, Any] = attrs.field(factory=Object, kw_only=True, repr=False, alias="_types")
     _validator: Validator = attrs.field(init=False, repr=False)
     _context: str | None = attrs.field(init=False, repr=False)
@@ -65,6 +68,7 @@ class Tool(Encodable):
         if not callable(self.function):
             raise ConfigError(f"the tool {self.name!r} needs a function, not {self.function!r}")
         check_type("idempotent", self.idempotent, bool)
+        check_type("sequential", self.sequential, bool)
         if self.loop not in (None, "trio", "asyncio"):
             raise ConfigError(f"a tool's loop is 'trio' or 'asyncio', not {self.loop!r}")
         object.__setattr__(self, "_validator", Validator(self.parameters))
@@ -86,21 +90,48 @@ class Tool(Encodable):
         """Make one attempt with checked `arguments`, and return what the model reads.
 
         Raises what the function raises, or `ToolTimeout`. The tool's own timeout beats the one given.
+        An attachment is only named in the text, and a `Wait` is a `ToolError`.
         """
+        content = await self._attempt(arguments, context, timeout)
+        if isinstance(content, Wait):
+            raise needs_supervisor(self)
+        notes = [f"[attachment: {each.name or each.media_type}]" for each in content.attachments]
+        return "\n".join(filter(None, [content.text, *notes]))
+
+    async def _attempt(
+        self, arguments: Object, context: ToolContext, timeout: float | None
+    ) -> Content | Wait:
         call = functools.partial(self.function, **self._keywords(arguments, context))
         seconds = self.timeout or timeout or float("inf")
         with trio.CancelScope(deadline=trio.current_time() + seconds):
             try:
-                if self._is_async:
-                    return _as_text(await self._await(call))
-                value = await in_thread(call, key=context.idempotency_key)
-                return _as_text(await self._await(lambda: value) if inspect.isawaitable(value) else value)
+                return await self._call(call, context.idempotency_key)
             except BaseException as error:
                 if type(error).__name__ == "CancelledError":  # asyncio's, which would end every session.
                     raise RuntimeError("its asyncio task was cancelled") from error
                 raise
         unknown = "" if self.idempotent else " Its outcome is unknown: it may or may not have taken effect."
         raise ToolTimeout(f"{self.name} timed out after {seconds:g} s.{unknown}")
+
+    async def _call(self, call: Callable[[], Any], key: str) -> Content | Wait:
+        """Call the function where it belongs, and read its result."""
+
+        def call_and_read() -> Any:
+            # In one thread, since a database's cursor may be read only where it was made.
+            value = call()
+            return value if is_pending(value) else content_of(value, may_block=True)
+
+        if self._is_async:
+            value = await self._await(lambda: arrived(call()))
+        else:
+            outcome = await in_thread(call_and_read, key=key, group=self.name)
+            if not is_pending(outcome):
+                return outcome
+            value = await self._await(lambda: arrived(outcome))
+        try:
+            return content_of(value, may_block=False)
+        except WouldBlock:
+            return await in_thread(lambda: content_of(value, may_block=True), key=key, group=self.name)
 
     def _keywords(self, arguments: Object, context: ToolContext) -> Object:
         # Always copies, so that a tool which changes its arguments does not change the conversation.
@@ -127,15 +158,19 @@ class Tool(Encodable):
             raise
 
 
-def _as_text(value: object) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, float):  # JSON would turn inf and nan into null.
-        return str(value)
-    try:
-        return value.decode(errors="replace") if isinstance(value, bytes) else dumps(value).decode()
-    except (TypeError, ValueError, RecursionError):
-        return str(value)
+async def invoke_for(
+    tool: Tool, call: ToolCall, arguments: Object, context: ToolContext, timeout: float | None
+) -> Message | Wait:
+    """As `Tool.invoke`, but it gives the result of `call` with its attachments, or the tool's `Wait`."""
+    content = await tool._attempt(arguments, context, timeout)  # pyright: ignore[reportPrivateUsage]
+    if isinstance(content, Wait):
+        return content
+    return Message("tool", content.text, tool_call_id=call.id, attachments=content.attachments)
+
+
+def needs_supervisor(tool: Tool) -> ToolError:
+    """The error for a tool that returned a `Wait` where nothing can wait."""
+    return ToolError(f"{tool.name} returned a Wait, which needs a supervisor; use supervisor.run")
 
 
 class _ToolOptions(TypedDict, total=False):
@@ -144,6 +179,7 @@ class _ToolOptions(TypedDict, total=False):
     timeout: float | None
     idempotent: bool
     loop: Loop | None
+    sequential: bool
 
 
 @overload

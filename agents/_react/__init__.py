@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from .._agent import Agent, Model, providers_of
+from .._agent import Agent, Model, name_of, providers_of
 from .._base import dumps, loads
 from .._core import (
     Chunk,
@@ -45,6 +45,7 @@ class TextReAct:
 
     def __init__(self, model: Model) -> None:
         self._agent = Agent(model)  # It checks the model now, and reads its key on first use.
+        self._label = f"TextReAct({name_of(model)})"
 
     def __repr__(self) -> str:
         return f"TextReAct({self._agent.model!r})"

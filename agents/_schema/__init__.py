@@ -1,7 +1,7 @@
 """Python types to JSON Schema, and JSON back to those types."""
 
 from ._output import Output, find_json
-from ._schema import inline
+from ._schema import inline, signature_of_schema
 from ._signature import ToolContext, build, context_parameter, innermost, read_signature
 from ._validation import Validator
 
@@ -15,4 +15,5 @@ __all__ = [
     "inline",
     "innermost",
     "read_signature",
+    "signature_of_schema",
 ]

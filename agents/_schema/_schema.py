@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 import attrs
 
-from .._base import ConfigError, Json, Object, is_array, is_object, plain
+from .._base import ConfigError, Json, Object, digest, is_array, is_object, plain
 
 NO_DEFAULT: Any = inspect.Parameter.empty
 
@@ -228,6 +228,8 @@ def _default(value: Any) -> Object:
     if value is NO_DEFAULT or value is dataclasses.MISSING or hasattr(value, "takes_self"):
         return {}
     try:
+        if isinstance(value, abc.Set):  # A set's order differs from one process to the next.
+            return {"default": sorted(plain(value), key=repr)}  # pyright: ignore[reportUnknownArgumentType]
         return {"default": plain(value)}
     except TypeError:
         return {}
@@ -250,6 +252,32 @@ def _annotate(schema: Object, note: Any) -> None:
 _ONE_SCHEMA = ("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
+
+
+_PROSE = ("description", "title", "examples", "$comment")
+
+
+def signature_of_schema(parameters: Mapping[str, Any]) -> str:
+    """A short, stable hash of a schema. Its prose and the order of its keys do not count."""
+    return digest(_without_prose(plain(parameters)))
+
+
+def _without_prose(schema: Json) -> Json:
+    if type(schema) in (list, tuple):
+        return [_without_prose(member) for member in schema]
+    if not is_object(schema):
+        return schema
+    kept: Object = {}
+    for key, value in schema.items():
+        if key in _ONE_SCHEMA or key in _SCHEMA_LISTS:
+            kept[key] = _without_prose(value)
+        elif key in (*_SCHEMA_MAPS, "$defs", "definitions") and is_object(value):
+            kept[key] = {name: _without_prose(member) for name, member in value.items()}
+        elif key in ("required", "enum"):
+            kept[key] = sorted(value, key=repr)
+        elif key not in _PROSE:
+            kept[key] = value
+    return kept
 
 
 def inline(root: Mapping[str, Any]) -> Object:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ...agents import Agent, ConfigError, Message, Tool, ToolError, Usage
-from ...agents._agent import failure
+from ...agents._agent import failure, text_instructions_of
 from ...agents._base import Object
 from ...agents._core import NO_USAGE
 from .._errors import JournalError, RunError, SessionBusy
@@ -36,7 +36,8 @@ def subagent(agent: Agent, *, name: str | None = None, description: str | None =
     """A tool that hands a `task` to `agent`, under its caller's cancellation, limits and permissions."""
     if not isinstance(agent, Agent):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(f"subagent takes an Agent, not {agent!r}")
-    about = f"Hand a task to the agent {agent.name!r}, and get its answer. {agent.instructions[:300]}"
+    about = f"Hand a task to the agent {agent.name!r}, and get its answer. "
+    about += text_instructions_of(agent)[:300]
     return Tool(
         name or re.sub(r"[^A-Za-z0-9_-]+", "_", agent.name)[:64],
         about.strip() if description is None else description,
