@@ -1,13 +1,6 @@
 """The supervisor's errors. The whole tree is drawn in `creche.agents._base._errors`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from ..agents import CrecheError
-
-if TYPE_CHECKING:
-    from ._record import Result
+from ..agents import ConfigError, CrecheError
 
 
 class JournalError(CrecheError):
@@ -16,6 +9,17 @@ class JournalError(CrecheError):
 
 class NoJournal(JournalError):
     """A reader found no journal, where a runner would make one."""
+
+
+class UnknownSession(ConfigError):
+    """The journal has no session with this id."""
+
+    def __init__(self, id: str) -> None:
+        super().__init__(id)
+        self.id = id
+
+    def __str__(self) -> str:
+        return f"there is no session {self.id!r}; check the id, or it may have been forgotten"
 
 
 class SessionBusy(CrecheError):
@@ -31,16 +35,3 @@ class ClusterError(CrecheError):
 
     kind = "temporal"
     """The `reason` of a job that it kept from starting."""
-
-
-class RunError(CrecheError):
-    """A run did not complete. `result` says how far it got."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__(result)
-        self.result = result
-
-    def __str__(self) -> str:
-        result = self.result
-        detail = f": {result.error}" if result.error else ""
-        return f"session {result.session_id!r} ended {result.status} ({result.reason}){detail}"

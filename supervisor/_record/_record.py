@@ -1,194 +1,358 @@
-"""A session's record: what its entries add up to. Pure, and the same with or without a journal."""
+"""A session's record: what its entries add up to.
 
-from __future__ import annotations
+Invariants:
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, assert_never
+- A record depends on its entries alone. It never reads a clock, and cannot know whether its runner lives.
+- The results of one reply's calls join the conversation together, in call order. Until then they are in
+  `calls`, so the conversation never has a result out of place.
+- The conversation only grows. A review may replace a text in it before any model has been sent that text.
+"""
 
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, assert_never
+
+import attrs
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ...agents import Message, ToolCall, Usage
 from ...agents._agent import call_key
 from ...agents._core import NO_USAGE, unanswered
 from . import entries as e
-
-if TYPE_CHECKING:
-    from .._run import SessionState
-
-
-class PendingCall(Struct, eq=False):
-    """A call of the last reply, while that reply still lacks a result."""
-
-    position: int
-    call: ToolCall
-    asked: e.Asked | None = None
-    decided: e.Decided | None = None
-    started: e.Started | None = None
-    result: Message | None = None
-    child: SessionState | None = None
-    """Not recorded: the child session that it runs, once this process has seen it."""
-
-    @property
-    def is_waiting(self) -> bool:
-        return self.asked is not None and self.decided is None and self.result is None
-
-    @property
-    def rewritten(self) -> dict[str, Any] | None:
-        """The arguments that a hook or a person put in place of the model's."""
-        if self.decided and self.decided.arguments is not None:
-            return self.decided.arguments
-        return dict(self.asked.call.arguments) if self.asked and self.asked.rewritten else None
-
-    def cut_short(self, why: str) -> Message:
-        """The result for a call that will not be finished."""
-        fate = "Its outcome is unknown: it may or may not have taken effect."
-        return self.call.result(
-            f"Error: this call was {why}. {fate if self.started else 'It did not run.'}", is_error=True
-        )
-
-
-class Run(Struct, eq=False):
-    """The latest run. Run 0 is the time before the first."""
-
-    number: int = 0
-    start: int = 0
-    """Where it begins in the conversation."""
-    iterations: int = 0
-    tool_calls: int = 0
-    usage: Usage = NO_USAGE
-    model: str | None = None
-    stop_reason: str | None = None
-    """The last reply's, while that reply ends the conversation."""
-    cancelling: bool = False
-    ended: e.Ended | None = None
-    elapsed: float = 0
-    worked: float = 0
-    workers: int = 0
-    """How many took it up since it last stopped or had a tool call succeed."""
-
-    @property
-    def is_unfinished(self) -> bool:
-        """Whether it is running, or has only paused. Its calls may stay open."""
-        return self.number > 0 and (self.ended is None or is_pause(self.ended))
-
-
-def is_pause(ended: e.Ended) -> bool:
-    pauses = e.WAITING, e.SUSPENDED, e.OVER_BUDGET
-    return ended.paused or any(
-        (ended.status, ended.reason) == (pause.status, pause.reason) for pause in pauses
-    )
+from ._parts import OpenCall, Run, Turn, add_costs
 
 
 class Record(Struct, eq=False, weakref=True):
+    """Changed only by `apply`. Collections that most sessions leave empty are tuples, which cost nothing."""
+
     id: str
     opened: e.Opened | None = None
     placed: e.Placed | None = None
+    terms: e.Terms | None = None
+    """Those of the latest run. Format 1 did not record them."""
+    handed_off: e.HandedOff | None = None
     conversation: list[Message] = field(default_factory=list[Message])
-    mail: list[Message] = field(default_factory=list[Message])
-    calls: dict[int, PendingCall] = field(default_factory=dict[int, PendingCall])
-    """By position. Their results join the conversation together, in call order."""
+    compacted: e.Compacted | None = None
     run: Run = field(default_factory=Run)
-    inputs: tuple[tuple[Message, ...], ...] = ()
-    """The first and the latest."""
-    first_turn: tuple[Run, int] | None = None
-    """Once there is a later input, the last run on the first, and where it ends in the conversation."""
+    turns: tuple[Turn, ...] = ()
+    """The first input and the latest."""
+    mail: list[e.Mailed] = field(default_factory=list[e.Mailed])
+    """What is still unread."""
+    is_woken: bool = False
+    """Whether some of that mail asks for a run."""
+    signals: tuple[e.Signalled, ...] = ()
+    """Those that no wait has taken, oldest first."""
+    calls: dict[int, OpenCall] = field(default_factory=dict[int, OpenCall])
+    """By position."""
+    holds: tuple[OpenCall, ...] = ()
+    """The texts that are held for a person."""
+    awaited_reply: e.Awaited | None = None
+    unreviewed: tuple[tuple[int, e.Verdict | None], ...] = ()
+    """The index of each input that no model has seen or review has passed, with any verdict so far."""
     decisions: dict[int, e.Decided] = field(default_factory=dict[int, e.Decided])
     """What people decided, by position."""
     spent: dict[str, Usage] = field(default_factory=dict[str, Usage])
     """By model, in all its runs. What its children spent is in their own records."""
+    earlier_usage: Usage = NO_USAGE
+    earlier_cost: float | None = 0
+    """These two add up the runs before the latest."""
     children: tuple[str, ...] = ()
-    busy: bool = False
-    """Not recorded: whether a runner held the session when this was read."""
-    _positions: int = 0
+    next_position: int = 0
 
-    def apply(self, entry: e.Entry) -> None:
-        run = self.run
-        match entry:
-            case e.Replied():
-                self.conversation.append(entry.message)
-                run.iterations += 1
-                run.usage += entry.usage
-                self.spent[entry.model] = self.spent.get(entry.model, NO_USAGE) + entry.usage
-                run.model, run.stop_reason = entry.model, entry.stop_reason
-                self._open(entry.message.tool_calls)
-            case e.Started():
-                self.calls[entry.position].started = entry
-                if entry.delegated and (key := self.key_of(self.calls[entry.position])) not in self.children:
-                    self.children += (key,)
-            case e.Answered():
-                self._answer(entry)
-            case e.Opened():
-                if self.opened is None:
-                    self.opened, self.placed = entry, entry.placed
-                    if entry.messages:
-                        self._begin(entry.messages)
-            case e.Ended():
-                run.ended, run.workers = entry, 0
-                run.elapsed += entry.elapsed
-                run.worked += entry.worked
-            case e.Began():
-                self._begin(entry.messages)
-            case e.Resumed():
-                run.ended = None
-                run.workers += entry.worker is not None
-            case e.Placed():
-                self.placed = entry
-            case e.Mailed():
-                self.mail.append(entry.message)
-            case e.Read():
-                self.conversation += self.mail
-                self.mail, run.stop_reason = [], None
-            case e.Said():
-                self.conversation.append(entry.message)
-                run.stop_reason = None
-            case e.Asked():
-                self.calls[entry.position].asked = entry
-            case e.Decided():
-                if entry.by_person:
-                    self.decisions[entry.position] = entry
-                if call := self.calls.get(entry.position):  # A person may answer after a cancel.
-                    call.decided = entry
-            case e.Unstarted():
-                self.calls[entry.position].started = None
-            case e.Cancel():
-                run.cancelling |= entry.run == run.number
-            case _:
-                assert_never(entry)
+    @property
+    def agent(self) -> str:
+        """The name of the agent whose conversation this is now."""
+        source = self.handed_off or self.terms or self.opened
+        return source.agent if source else ""
 
     @property
     def metadata(self) -> dict[str, Any]:
         return self.opened.metadata if self.opened else {}
 
-    def unanswered(self) -> list[PendingCall]:
+    @property
+    def parent(self) -> str | None:
+        return self.opened.parent if self.opened else None
+
+    def unanswered(self) -> list[OpenCall]:
         return [call for call in self.calls.values() if call.result is None]
 
-    def key_of(self, call: PendingCall) -> str:
+    def open_at(self, position: int) -> OpenCall | None:
+        """The open call, or the held text, at a position."""
+        held = (each for each in self.holds if each.position == position)
+        return self.calls.get(position) or next(held, None)
+
+    def key_of(self, call: OpenCall) -> str:
         """The call's idempotency key, which is also the id of any child session that it runs."""
         return call_key(self.opened.token if self.opened else self.id, call.position)
 
-    def _begin(self, messages: tuple[Message, ...]) -> None:
-        if messages and len(self.inputs) == 1:
-            self.first_turn = self.run, len(self.conversation)
-        self.run = Run(self.run.number + 1, len(self.conversation))
-        if messages:
-            self.inputs = (*self.inputs[:1], messages)
-            self.conversation += [*self.mail, *messages]  # Mail that came first is read first.
-            self.mail = []
-            self._open(unanswered(messages))
+    def signal_for(self, awaited: e.Awaited) -> e.Signalled | None:
+        """The signal that a wait would take."""
+        return next((signal for signal in self.signals if signal.name == awaited.name), None)
 
-    def _open(self, calls: Iterable[ToolCall]) -> None:
+    def turn_of(self, messages: Sequence[Message]) -> Turn | None:
+        """The latest turn that began with this input, among those that are remembered."""
+        return next((turn for turn in reversed(self.turns) if turn.was_given(messages)), None)
+
+    def copy(self) -> "Record":
+        """A record that further entries can be applied to, leaving this one as it is."""
+        return replace(
+            self,
+            conversation=self.conversation.copy(),
+            run=copy.copy(self.run),
+            mail=self.mail.copy(),
+            calls={position: copy.copy(call) for position, call in self.calls.items()},
+            holds=tuple(map(copy.copy, self.holds)),
+            decisions=self.decisions.copy(),
+            spent=self.spent.copy(),
+        )
+
+    def apply(self, entry: e.Entry) -> None:
+        """Fold in the next entry. Raises `KeyError` if it names a call that is not open."""
+        match entry:  # The commonest come first.
+            case e.Replied():
+                self._add_reply(entry)
+            case e.Started():
+                self._start(entry)
+            case e.Answered():
+                self._answer(entry)
+            case e.Opened():
+                self._open(entry)
+            case e.Began():
+                self._begin(entry)
+            case e.Ended():
+                self._end(entry)
+            case e.Resumed():
+                self._resume(entry)
+            case e.Decided():
+                self._decide(entry)
+            case e.Asked():
+                self._ask(entry)
+            case e.Mailed():
+                self.mail.append(entry)
+                self.is_woken |= entry.wake
+            case e.Read():
+                self._read_mail()
+            case e.Said():
+                self.conversation.append(entry.message)
+                self.run.stop_reason = None
+            case e.Reviewed():
+                self._pass_review(entry)
+            case e.Awaited():
+                self._await(entry)
+            case e.Signalled():
+                self.signals += (entry,)
+            case e.Resolved():
+                self._resolve(entry)
+            case e.Compacted():
+                self.compacted = entry
+                self._spend(entry.model, entry.usage, entry.cost)
+            case e.HandedOff():
+                self.handed_off = entry
+            case e.Placed():
+                self._place(entry)
+            case e.Unstarted():
+                self.calls[entry.position].started = None
+            case e.Isolated():
+                self.run.is_isolated = True
+            case e.Cancel():
+                self._ask_to_cancel(entry)
+            case _:
+                assert_never(entry)
+
+    # Sessions and runs.
+
+    def _open(self, entry: e.Opened) -> None:
+        if self.opened is not None:  # Two callers made the session at once.
+            return
+        self.opened = entry
+        if entry.placed:
+            self._place(entry.placed)
+        self.terms = entry.terms or self.terms
+        self.conversation += entry.history
+        needs_reply = bool(entry.history) and entry.history[-1].role != "assistant"
+        if entry.messages or needs_reply:
+            self._begin(entry)
+            self.run.is_untouched = True
+
+    def _place(self, entry: e.Placed) -> None:
+        self.placed = entry
+        self.terms = e.Terms(entry.agent, options=entry.options)
+
+    def _begin(self, entry: e.Opened | e.Began) -> None:
+        last = self.run
+        is_answered = last.ended is not None and last.ended.status == "completed"
+        if entry.messages or is_answered or self.is_woken:  # Otherwise the same turn gets fresh counts.
+            self._close_turn()
+        if last.number:
+            self.earlier_usage += last.usage
+            self.earlier_cost = add_costs(self.earlier_cost, last.cost)
+        self.run = Run(last.number + 1, len(self.conversation))
+        self.terms = entry.terms or self.terms
+        self.is_woken = False
+        self.holds = ()
+        self.awaited_reply = None
+        if entry.messages:
+            self.turns = (*self.turns[:1], Turn(entry.messages, entry.digest))
+            self._read_mail()  # Mail that came first is read first.
+            for number, message in enumerate(entry.messages):
+                self._add_input(message, entry.verdicts[number] if entry.verdicts else None)
+            self._open_calls(unanswered(entry.messages))
+
+    def _close_turn(self) -> None:
+        if self.turns and self.turns[-1].last_run is None:
+            closed = replace(self.turns[-1], last_run=self.run, end=len(self.conversation))
+            self.turns = (*self.turns[:-1], closed)
+
+    def _resume(self, entry: e.Resumed) -> None:
+        run = self.run
+        self.terms = entry.terms or self.terms
+        if entry.after_death:
+            run.deaths += 1
+            run.deaths_in_isolation += run.is_isolated
+        run.ended = None
+        run.is_untouched = False
+        run.is_isolated = False
+
+    def _ask_to_cancel(self, entry: e.Cancel) -> None:
+        if entry.run == self.run.number:
+            self.run.cancelling = True
+            self.is_woken = False
+
+    def _end(self, entry: e.Ended) -> None:
+        run = self.run
+        run.ended = entry
+        run.stops += 1
+        run.elapsed += entry.elapsed
+        run.worked += entry.worked
+        run.is_untouched = False
+        run.is_isolated = False
+        self._count_as_alive()
+
+    def _count_as_alive(self) -> None:
+        self.run.deaths = 0
+        self.run.deaths_in_isolation = 0
+
+    # The conversation.
+
+    def _add_input(self, message: Message, verdict: e.Verdict | None) -> None:
+        has_passed = verdict is not None and verdict.word in ("allow", "rewrite")
+        if message.role == "user" and not has_passed:
+            self.unreviewed += ((len(self.conversation), verdict),)
+        self.conversation.append(message)
+
+    def _read_mail(self) -> None:
+        for mailed in self.mail:
+            self._add_input(mailed.message, mailed.verdict)
+            self.run.hops = max(self.run.hops, mailed.hops)
+        self.mail = []
+        self.is_woken = False
+        self.run.stop_reason = None
+
+    def _add_reply(self, entry: e.Replied) -> None:
+        run = self.run
+        self.conversation.append(entry.message)
+        self.unreviewed = ()
+        self.awaited_reply = None
+        run.iterations += 1
+        run.model = entry.model
+        run.stop_reason = entry.stop_reason
+        run.is_answer_reviewed = False
+        run.is_isolated = False
+        self._spend(entry.model, entry.usage, entry.cost)
+        self._open_calls(entry.message.tool_calls)
+
+    def _spend(self, model: str, usage: Usage, cost: float | None) -> None:
+        self.run.usage += usage
+        self.run.cost = add_costs(self.run.cost, cost)
+        self.spent[model] = self.spent.get(model, NO_USAGE) + usage
+
+    def _pass_review(self, entry: e.Reviewed) -> None:
+        if entry.text is not None:
+            first_form = self.conversation[entry.index]
+            files = () if entry.verdict.word == "deny" else first_form.attachments
+            # A vendor's state may hold the first form too.
+            changed = attrs.evolve(first_form, content=entry.text, attachments=files, state=None)
+            self.conversation[entry.index] = changed
+        self._release_hold(entry.subject, entry.index)
+        if entry.subject == "answer":
+            self.run.is_answer_reviewed = True
+        else:
+            self.unreviewed = tuple(each for each in self.unreviewed if each[0] != entry.index)
+        if entry.verdict.word == "deny":
+            self.run.stop_reason = "blocked"
+
+    def _release_hold(self, subject: e.Subject, target: int) -> None:
+        released = self.hold_on(subject, target)
+        self.holds = tuple(hold for hold in self.holds if hold is not released)
+
+    def hold_on(self, subject: e.Subject, target: int) -> OpenCall | None:
+        """The hold on a text, if a person has been asked about it."""
+        for hold in self.holds:
+            held = hold.asked.held if hold.asked else None
+            if held and (held.subject, held.target) == (subject, target):
+                return hold
+        return None
+
+    # Tool calls.
+
+    def _open_calls(self, calls: Iterable[ToolCall]) -> None:
         for call in calls:
-            self.calls[self._positions] = PendingCall(self._positions, call)
-            self._positions += 1
+            self.calls[self.next_position] = OpenCall(self.next_position, call)
+            self.next_position += 1
             self.run.tool_calls += 1
             self.run.stop_reason = None
 
+    def _ask(self, entry: e.Asked) -> None:
+        if entry.held:
+            self.holds += (OpenCall(entry.position, entry.call, asked=entry),)
+            self.next_position += 1
+        else:
+            self.calls[entry.position].asked = entry
+            self.calls[entry.position].decided = None  # The hooks may have allowed an older tool.
+
+    def _decide(self, entry: e.Decided) -> None:
+        if entry.by_person:
+            self.decisions[entry.position] = entry
+        if call := self.open_at(entry.position):  # A person may answer after a cancel.
+            call.decided = entry
+
+    def _start(self, entry: e.Started) -> None:
+        call = self.calls[entry.position]
+        call.started = entry
+        if entry.delegated and self.key_of(call) not in self.children:
+            self.children += (self.key_of(call),)
+
+    def _await(self, entry: e.Awaited) -> None:
+        if entry.position is None:
+            self.awaited_reply = entry
+        else:
+            self.calls[entry.position].awaited = entry
+
+    def _resolve(self, entry: e.Resolved) -> None:
+        if entry.position is None:
+            awaited = self.awaited_reply
+            self.awaited_reply = None
+        else:
+            call = self.calls[entry.position]
+            awaited = call.awaited
+            call.awaited = None
+            call.outcome = entry.result
+        if entry.signalled and awaited:
+            taken = self.signal_for(awaited)
+            self.signals = tuple(signal for signal in self.signals if signal is not taken)
+
     def _answer(self, entry: e.Answered) -> None:
+        run = self.run
         self.calls[entry.position].result = entry.message
-        if not entry.message.is_error:
-            self.run.workers = 0
-        if entry.usage is not NO_USAGE:
-            self.run.usage += entry.usage
+        run.is_isolated = False
+        if run.deaths and not entry.message.is_error:
+            self._count_as_alive()
+        if entry.usage is not NO_USAGE and entry.usage != NO_USAGE:
+            run.usage += entry.usage
+            run.cost = add_costs(run.cost, entry.cost)
+        if self.holds:
+            self._release_hold("tool_result", entry.position)
         results = [call.result for call in self.calls.values() if call.result]
         if len(results) == len(self.calls):
             self.conversation += results

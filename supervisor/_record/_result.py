@@ -1,33 +1,40 @@
 """What a run came to, read from its record."""
 
-import contextlib
-import functools
 import re
-import sys
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
 
-from ...agents import CrecheError, InvalidValue, Message, ProviderError, ToolCall, Usage
+from ...agents import CrecheError, Message, ProviderError, ToolCall, Usage
 from ...agents._base import dumps, plain
 from ...agents._core import NO_USAGE
-from ...agents._schema import Output, find_json
-from .._errors import JournalError, RunError
+from ...agents._schema import Output
+from .._errors import JournalError
 from . import entries as e
+from ._lifecycle import Below, WaitInfo, approval_id, awaiting_people, tree_of, waits_of
+from ._outputs import UNREAD, read_output
 from ._record import Record
 
 
 @attrs.frozen(kw_only=True)
 class Approval:
-    """A tool call that waits for a person. Answer it with `decide(approval.id, ...)`."""
+    """A tool call, or a text under review, that waits for a person. Answer it with `decide(id, ...)`."""
 
     id: str
     session_id: str
+    """The session that asks, which may be a subagent's."""
     call: ToolCall
+    """For a text, its one argument is `text`."""
     reason: str
     metadata: Mapping[str, Any] = attrs.field(hash=False)
+    kind: str = "call"
+    """`call`, or for a text `input`, `tool_result` or `answer`."""
+    schema: Mapping[str, Any] = attrs.field(factory=dict[str, Any], eq=False, repr=False)
+    """The JSON Schema that edited arguments must fit."""
+    since: float | None = attrs.field(default=None, eq=False)
+    until: float | None = attrs.field(default=None, eq=False)
+    """When it expires. Both are seconds since 1970."""
 
 
 class _Holder:
@@ -38,21 +45,25 @@ class _Holder:
 
 @attrs.frozen(kw_only=True)
 class Result(_Holder):
-    """How a run ended. The counts are those of the run, across all its suspensions."""
+    """How a run ended or paused. The counts are those of the run, across all its pauses."""
 
     session_id: str
     status: e.Status
     reason: str | None = None
-    """Why it did not complete: a limit's name, a kind of failure, `approval`, `cancelled` or `suspended`."""
+    """Why it did not complete: a limit's name, a kind of failure or of wait, `cancelled` or `suspended`."""
     output: Any = None
     iterations: int = 0
     tool_calls: int = 0
     usage: Usage = NO_USAGE
+    cost: float | None = None
+    """`None` if a model has no price."""
     model: str | None = None
     """The model that gave the last reply."""
     elapsed: float = 0
     conversation: list[Message] = attrs.field(factory=list[Message], repr=False)
     approvals: list[Approval] = attrs.Factory(list[Approval])
+    waits: tuple[WaitInfo, ...] = attrs.field(default=(), repr=False)
+    """All that a waiting run waits for, its approvals included."""
     error: Exception | None = attrs.field(default=None, eq=False)
     metadata: Mapping[str, Any] = attrs.field(factory=dict[str, Any], repr=False)
     index: int | None = None
@@ -63,11 +74,11 @@ class Result(_Holder):
     def scratchpad(self) -> str:
         """The run as Thought / Action / Observation text."""
         messages = self.conversation[self._start :]
-        lines = list(_scratchpad(messages[:-1] if self.status == "completed" else messages))
-        if self.status == "completed" and messages:
-            lines += [f"Thought: {messages[-1].thinking}"] * bool(messages[-1].thinking)
-            lines.append(f"Final Answer: {messages[-1].content}")
-        return "\n".join(lines)
+        if self.status != "completed" or not messages:
+            return "\n".join(_scratchpad(messages))
+        *steps, answer = messages
+        thought = [f"Thought: {answer.thinking}"] if answer.thinking else []
+        return "\n".join([*_scratchpad(steps), *thought, f"Final Answer: {answer.content}"])
 
     def raise_for_status(self) -> Self:
         """Raise `RunError` unless the run completed."""
@@ -76,32 +87,62 @@ class Result(_Holder):
         return self
 
 
+class RunError(CrecheError):
+    """A run did not complete. `result` says how far it got."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        result = self.result
+        detail = f": {result.error}" if result.error else ""
+        return f"session {result.session_id!r} ended {result.status} ({result.reason}){detail}"
+
+
 def result_of(
     record: Record,
     *,
-    output: Output | None = None,
+    shape: Output | None = None,
+    output: Any = UNREAD,
+    below: Below | None = None,
     ended: e.Ended | None = None,
     error: Exception | None = None,
     index: int | None = None,
 ) -> Result:
-    """The result of the record's latest run. One that has not ended counts as suspended."""
-    run, conversation = record.run, list(record.conversation)
+    """The result of the record's latest run. One that has not ended counts as suspended.
+
+    The answer is read as `shape`, unless the caller has its `output` already. An answer that does not
+    fit the shape gives a failed result, though the record stays completed.
+    """
+    run = record.run
     ended = ended or run.ended or e.SUSPENDED
-    if ended.status != "waiting":  # The record keeps the calls open, but this can be sent to a model.
+    conversation = list(record.conversation)
+    is_waiting = ended.status == "waiting"
+    if not is_waiting:  # The record keeps its calls open, but this can be sent to a model.
         conversation += [call.result or call.cut_short("interrupted") for call in record.calls.values()]
+    if ended.status != "completed":
+        output = None
+    elif output is UNREAD:
+        try:
+            output = read_output(conversation[-1].content, ended.output_type, shape)
+        except CrecheError as misfit:
+            output, error, ended = None, misfit, e.Ended("failed", "output_type")
     result = Result(
         session_id=record.id,
         status=ended.status,
         reason=ended.reason,
-        output=_output(conversation[-1].content, ended, output) if ended.status == "completed" else None,
+        output=output,
         iterations=run.iterations,
         tool_calls=run.tool_calls,
         usage=run.usage,
+        cost=run.cost,
         model=run.model,
         elapsed=run.elapsed,
         conversation=conversation,
-        approvals=_awaited(record, ended) if ended.status == "waiting" else [],
-        error=error or _error(ended),
+        approvals=_approvals_in_tree(record, below or {}) if is_waiting else [],
+        waits=waits_of(record, below or {}) if is_waiting else (),
+        error=error or _error_of(ended),
         metadata=record.metadata,
         index=index,
         _start=run.start,
@@ -110,47 +151,22 @@ def result_of(
     return result
 
 
-def answer_to(messages: tuple[Message, ...], latest: Result, output: Output | None) -> Result:
-    """The result for a job with this input. It is `latest`, unless the conversation has since gone on."""
-    record: Record | None = getattr(latest, "_record", None)
-    if not (messages and record and record.first_turn) or messages == record.inputs[-1]:
-        return latest
-    run, length = record.first_turn
-    then = Record(record.id, record.opened, conversation=record.conversation[:length], run=run)
-    result = result_of(then, output=output, index=latest.index)
+def earlier_result(
+    record: Record, messages: Sequence[Message], shape: Output | None, index: int | None
+) -> Result | None:
+    """The result of the job with this input, if the conversation has since gone past it."""
+    turn = record.turn_of(messages) if messages else None
+    if turn is None or turn.last_run is None:
+        return None
+    then = Record(record.id, record.opened, conversation=record.conversation[: turn.end], run=turn.last_run)
+    result = result_of(then, shape=shape, index=index)
     object.__setattr__(result, "_record", record)
     return result
 
 
 def approvals_of(record: Record) -> list[Approval]:
-    """The session's own calls that wait for a person."""
-    asked = [call.asked for call in record.calls.values() if call.asked and call.is_waiting]
-    return [] if record.run.cancelling else [_approval(record.id, each, record) for each in asked]
-
-
-def _awaited(record: Record, ended: e.Ended) -> list[Approval]:
-    return approvals_of(record) + [_approval(each.session_id, each, record) for each in ended.delegated]
-
-
-def _approval(session_id: str, asked: e.Asked | e.Delegated, record: Record) -> Approval:
-    return Approval(
-        id=approval_id(record, asked.position)
-        if session_id == record.id
-        else f"{session_id}:{asked.position}",
-        session_id=session_id,
-        call=attrs.evolve(asked.call, arguments=plain(asked.call.arguments)),
-        reason=asked.reason,
-        metadata=record.metadata,
-    )
-
-
-def approval_id(record: Record, position: int) -> str:
-    """It ends with some of the session's token, so that it fits no later session that reuses the id.
-
-    A subagent's id holds its parent's token already.
-    """
-    token = f"-{record.opened.token[:6]}" if record.opened and not record.opened.parent else ""
-    return f"{record.id}:{position}{token}"
+    """The session's own calls and texts that wait for a person."""
+    return [_approval(record, call.asked) for call in awaiting_people(record) if call.asked]
 
 
 def split_approval_id(id: str) -> tuple[str, int]:
@@ -160,43 +176,33 @@ def split_approval_id(id: str) -> tuple[str, int]:
     return session_id, int(found[1]) if found else -1
 
 
-def _error(ended: e.Ended) -> Exception | None:
+def _approvals_in_tree(record: Record, below: Below) -> list[Approval]:
+    return [approval for each in tree_of(record, below) for approval in approvals_of(each)]
+
+
+def _approval(record: Record, asked: e.Asked) -> Approval:
+    return Approval(
+        id=approval_id(record, asked.position),
+        session_id=record.id,
+        call=attrs.evolve(asked.call, arguments=plain(asked.call.arguments)),
+        reason=asked.reason,
+        metadata=record.metadata,
+        kind=asked.held.subject if asked.held else "call",
+        schema=plain(asked.schema),
+        since=asked.at,
+        until=asked.expires,
+    )
+
+
+def _error_of(ended: e.Ended) -> Exception | None:
+    """An exception like the one that failed the run. The very one is not recorded."""
     if ended.error is None:
         return None
-    if ended.reason in ("crash", "config", "journal"):
-        return (JournalError if ended.reason == "journal" else CrecheError)(ended.error)
+    if ended.reason == "journal":
+        return JournalError(ended.error)
+    if ended.reason in ("crash", "config", "blocked") or ended.status == "limited":
+        return CrecheError(ended.error)
     return ProviderError(ended.error, kind=ended.reason, status=ended.http_status)
-
-
-_types = weakref.WeakValueDictionary[str, type | Output]()
-
-
-def output_name(output: Output) -> str:
-    """The name under which a record remembers the type of its answer."""
-    kind = output.type
-    name = f"{kind.__module__}:{kind.__qualname__}" if isinstance(kind, type) else repr(kind or "json")
-    if kind is not None:
-        _types[name] = kind if isinstance(kind, type) else output
-    return name
-
-
-def _output(text: str, ended: e.Ended, output: Output | None) -> Any:
-    """The answer as its type, where this process has that type and the answer still fits; else as JSON."""
-    if output := output or (ended.output_type and _find_output(ended.output_type)) or None:
-        with contextlib.suppress(InvalidValue):
-            return output.read(text)
-    return find_json(text) if ended.output_type else text
-
-
-def _find_output(name: str) -> Output | None:
-    if isinstance(known := _types.get(name), Output):
-        return known
-    module, _, path = name.partition(":")
-    try:  # A journal never makes this process import anything.
-        kind = known or functools.reduce(getattr, path.split("."), sys.modules[module])
-        return Output(kind) if isinstance(kind, type) else None
-    except (KeyError, AttributeError, CrecheError):
-        return None
 
 
 def _scratchpad(messages: Iterable[Message]) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """The entries that a session's record is made of.
 
-Their JSON is the journal's format (docs/journal.md), and so is that of the messages in them. Add
-fields with defaults; never rename or remove one. A `position` counts a session's tool calls from 0.
+Their JSON is the journal's format (docs/journal-format.md), and so is that of the messages in them. A
+field may be added, with a default. None is ever renamed or removed.
+
+A `position` numbers a session's tool calls, and the texts that are held for a person, from 0. An `index`
+is a place in its conversation. Times are seconds since 1970.
 """
 
-import secrets
 from typing import Any, Literal
 
 import msgspec
@@ -13,14 +15,55 @@ from ...agents import Message, ToolCall, Usage
 from ...agents._core import NO_USAGE
 
 Status = Literal["completed", "waiting", "limited", "failed", "cancelled"]
+Subject = Literal["input", "tool_result", "answer"]
+
+
+class _Part(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Something that an entry holds."""
+
+
+class Terms(_Part, frozen=True):
+    """What a run was started with. Whoever resumes it is held to these."""
+
+    agent: str
+    fingerprint: str = ""
+    """That of the agent at work. It is empty until a process that has the agent takes the run."""
+    options: dict[str, Any] = {}
+    """The options that JSON can hold."""
+    live: tuple[str, ...] = ()
+    """The names of the options that were functions or other live objects."""
+    by_hand: bool = False
+    """Whether its caller moves it on, as with `create` and `step`. No supervisor takes it up unasked."""
+
+
+class Verdict(_Part, frozen=True):
+    """What the review hooks said of a text."""
+
+    word: Literal["allow", "rewrite", "revise", "ask", "deny"]
+    reason: str = ""
+    expires: float | None = None
+    """With `ask`, the seconds that a person has to answer."""
+
+
+class Held(_Part, frozen=True):
+    """A text that a review holds back until a person has seen it."""
+
+    subject: Subject
+    target: int
+    """The position of the call whose result it is, or else its index."""
+    result: Message | None = None
+    """A tool's result, which is nowhere else in the record yet."""
 
 
 class _Entry(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="kind", tag=str.lower):
     pass
 
 
+# How sessions and runs begin.
+
+
 class Placed(_Entry, frozen=True):
-    """The workers of a cluster's task queue run the session, with this agent and these run options."""
+    """The workers of a cluster's task queue run the session, with this agent and these options."""
 
     queue: str
     agent: str
@@ -37,12 +80,26 @@ class Opened(_Entry, frozen=True):
     parent: str | None = None
     messages: tuple[Message, ...] = ()
     placed: Placed | None = None
+    root: str | None = None
+    """For a subagent's session, the one at the top of its tree."""
+    terms: Terms | None = None
+    verdicts: tuple[Verdict | None, ...] = ()
+    digest: str | None = None
+    """These two are as in `Began`."""
+    forked_from: str | None = None
+    history: tuple[Message, ...] = ()
+    """The conversation that a fork starts with."""
 
 
 class Began(_Entry, frozen=True):
     """A new run, with fresh counts."""
 
     messages: tuple[Message, ...] = ()
+    terms: Terms | None = None
+    verdicts: tuple[Verdict | None, ...] = ()
+    """One for each message, if they were reviewed before they were stored."""
+    digest: str | None = None
+    """If a review changed the messages, the digest of their first form, by which the job is known."""
 
 
 class Resumed(_Entry, frozen=True):
@@ -50,10 +107,35 @@ class Resumed(_Entry, frozen=True):
 
     worker: str | None = None
     """The cluster's worker that took it up."""
+    terms: Terms | None = None
+    """Only if they have changed."""
+    after_death: bool = False
+    """Whether its last runner died, or fell silent, while holding it."""
+
+
+class HandedOff(_Entry, frozen=True, tag="handed_off"):
+    """The conversation is another agent's from here on."""
+
+    agent: str
+    fingerprint: str = ""
+
+
+# The conversation.
 
 
 class Mailed(_Entry, frozen=True):
+    """A message waits to be read before the next model call."""
+
     message: Message
+    wake: bool = False
+    """Whether it starts a run in a session that has none under way."""
+    key: str | None = None
+    """Of two with one key, only the first is recorded."""
+    sender: str | None = None
+    """The session that wrote it."""
+    hops: int = 0
+    """How many sessions in a row have each been woken by the last, to get to this message."""
+    verdict: Verdict | None = None
 
 
 class Read(_Entry, frozen=True):
@@ -67,28 +149,68 @@ class Said(_Entry, frozen=True):
 
 
 class Replied(_Entry, frozen=True):
+    """The model's reply. Its tool calls take the next positions."""
+
     message: Message
     stop_reason: str
     model: str
     usage: Usage = NO_USAGE
+    cost: float | None = None
+    """`None` if the model has no price."""
+
+
+class Reviewed(_Entry, frozen=True):
+    """An input or an answer has had its review. With `text`, that replaces it in the conversation."""
+
+    subject: Subject
+    index: int
+    verdict: Verdict
+    text: str | None = None
+
+
+class Compacted(_Entry, frozen=True):
+    """In what is sent, `summary` stands for the turns before the index `through`."""
+
+    through: int
+    summary: str
+    model: str = ""
+    usage: Usage = NO_USAGE
+    cost: float | None = None
+
+
+# Tool calls.
 
 
 class Asked(_Entry, frozen=True):
-    """A call waits for a person, who is shown `call`. Any edit of theirs must fit `schema`."""
+    """A call waits for a person, who is shown `call`. Any edit of theirs must fit `schema`.
+
+    With `held`, it is a text that waits. It takes the next position, and `call` shows the text.
+    """
 
     position: int
     reason: str
     call: ToolCall
     schema: dict[str, Any]
     rewritten: bool = False
+    at: float | None = None
+    expires: float | None = None
+    held: Held | None = None
 
 
 class Decided(_Entry, frozen=True):
+    """The answer to whether a call may run: the permission hooks', or that to an `Asked`."""
+
     position: int
     allowed: bool
     arguments: dict[str, Any] | None = None
     reason: str = ""
     by_person: bool = False
+    """Whether it answers an `Asked`. An expiry does."""
+    by: str | None = None
+    at: float | None = None
+    expired: bool = False
+    signature: str | None = None
+    """From the hooks, that of the tool's parameters as they were."""
 
 
 class Started(_Entry, frozen=True):
@@ -96,6 +218,8 @@ class Started(_Entry, frozen=True):
 
     position: int
     delegated: bool = False
+    idempotent: bool | None = None
+    """How the tool was marked then. Format 1 does not say."""
 
 
 class Unstarted(_Entry, frozen=True):
@@ -104,38 +228,71 @@ class Unstarted(_Entry, frozen=True):
     position: int
 
 
+class Awaited(_Entry, frozen=True):
+    """A call waits for the signal `name`, or for its deadline. With no position, a model's reply does."""
+
+    position: int | None
+    wait: str
+    """The kind of wait: `signal`, `timer` or `batch`. More may come."""
+    name: str | None = None
+    deadline: float | None = None
+    prompt: str | None = None
+    at: float | None = None
+
+
+class Signalled(_Entry, frozen=True):
+    """A value for the wait of this name. It is kept until such a wait takes it."""
+
+    name: str
+    value: Any = None
+    by: str | None = None
+    key: str | None = None
+    """Of two with one name and key, only the first is recorded."""
+
+
 class Answered(_Entry, frozen=True):
     """A call's result, and what its child session spent."""
 
     position: int
     message: Message
     usage: Usage = NO_USAGE
+    cost: float | None = None
+    verdict: Verdict | None = None
+
+
+class Resolved(_Entry, frozen=True):
+    """A wait is over: it took the oldest signal of its name, or else ran out of time.
+
+    A call's wait gives the call its `result`, which a review may yet change.
+    """
+
+    position: int | None
+    signalled: bool
+    result: Message | None = None
+
+
+# How runs end.
+
+
+class Isolated(_Entry, frozen=True):
+    """Its runners keep dying, so its next piece of work is done apart from that of other such sessions."""
 
 
 class Cancel(_Entry, frozen=True):
     """A request to cancel the run of this number."""
 
     run: int
-
-
-class Delegated(msgspec.Struct, frozen=True):
-    """An approval of a child session, for which its parent waits too."""
-
-    session_id: str
-    position: int
-    call: ToolCall
-    reason: str
+    by: str | None = None
 
 
 class Ended(_Entry, frozen=True):
-    """The run stopped. The times are those since it began or last resumed."""
+    """The run stopped, for good or for now. The times are those since it began or last resumed."""
 
     status: Status
     reason: str | None = None
     error: str | None = None
     http_status: int | None = None
     output_type: str | None = None
-    delegated: tuple[Delegated, ...] = ()
     paused: bool = False
     """Whether a failure left its calls open, since a child session will go on when it does."""
     elapsed: float = 0
@@ -143,19 +300,52 @@ class Ended(_Entry, frozen=True):
     """The part of `elapsed` that counts against `run_timeout`."""
 
 
-Post = Opened | Mailed | Decided | Cancel
+Post = Opened | Mailed | Decided | Signalled | Cancel
 """What anyone may add to a record. The rest is for its runner alone."""
 
 Entry = (
-    Post | Placed | Began | Resumed | Read | Said | Replied | Asked | Started | Unstarted | Answered | Ended
+    Post
+    | Placed
+    | Began
+    | Resumed
+    | HandedOff
+    | Read
+    | Said
+    | Replied
+    | Reviewed
+    | Compacted
+    | Asked
+    | Started
+    | Unstarted
+    | Awaited
+    | Answered
+    | Resolved
+    | Isolated
+    | Ended
 )
 
 COMPLETED = Ended("completed")
-WAITING = Ended("waiting", "approval")
 CANCELLED = Ended("cancelled", "cancelled")
 SUSPENDED = Ended("cancelled", "suspended")
 OVER_BUDGET = Ended("limited", "budget")
+AWAITING_APPROVAL = Ended("waiting", "approval")
 
 
-def opened(agent: str, metadata: dict[str, Any], **fields: Any) -> Opened:
-    return Opened(agent, secrets.token_hex(8), metadata, **fields)
+def key_of(post: Post) -> str | None:
+    """What makes two posts to a session the same one. `None` if every such post is new."""
+    match post:
+        case Opened():
+            return "opened"
+        case Decided():
+            return f"decided:{post.position}"
+        case Mailed(key=str(key)):
+            return f"mail:{key}"
+        case Signalled(key=str(key)):
+            return f"signal:{len(post.name)}:{post.name}:{key}"
+        case _:
+            return None
+
+
+def may_wake(post: Post) -> bool:
+    """Whether a post can give a session something to do."""
+    return post.wake if isinstance(post, Mailed) else not isinstance(post, Opened)

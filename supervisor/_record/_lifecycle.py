@@ -1,0 +1,248 @@
+"""What state a session is in, what it waits for, and when it can next go on.
+
+This is the only module that interprets `Ended`. Statuses, listings and resumption all come from here.
+
+```
+Idle ─▶ Queued ─▶ Active ─▶ Finished ─▶ (a new run)
+                   ▲   │
+                   └───┴── Waiting, Suspended
+```
+
+Two things are not in a record, and so are handed in: whether a living runner has `claimed` the session,
+and the records `below` it, which are those of the subagents that it waits for, on every level.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Literal, assert_never
+
+import attrs
+from msgspec import Struct
+
+from . import entries as e
+from ._parts import OpenCall
+from ._record import Record
+
+Below = Mapping[str, Record]
+
+NOW = 0.0
+NEVER = math.inf
+
+_REASONS = ("approval", "signal", "timer")  # Of several waits, the one that names the run's reason.
+
+
+@attrs.frozen(kw_only=True)
+class WaitInfo:
+    """One thing that a session waits for."""
+
+    kind: str
+    """`approval`, `signal`, `timer` or `batch`. More may come."""
+    session_id: str
+    """The session that waits: the one asked about, or one of its subagents."""
+    name: str | None = None
+    """The approval's id, or the signal's name."""
+    prompt: str | None = None
+    """The question for a person, or the reason that an approval is needed."""
+    since: float | None = None
+    until: float | None = None
+    """When it runs out of time. Both are seconds since 1970."""
+
+
+class Idle(Struct, frozen=True):
+    """It has had no run, or its caller has yet to start the first."""
+
+
+class Queued(Struct, frozen=True):
+    """It was submitted, and no runner has had it yet."""
+
+
+class Active(Struct, frozen=True):
+    """A living runner has it."""
+
+
+class Waiting(Struct, frozen=True):
+    """Its run goes on when something that the record names has happened."""
+
+    reason: str
+
+
+class Suspended(Struct, frozen=True):
+    """Its run stopped short through no fault of its own, and goes on when it is next run."""
+
+    why: Literal["interrupted", "budget", "endpoint"]
+
+
+class Finished(Struct, frozen=True):
+    """Its run is over, and has no open calls."""
+
+    status: e.Status
+    reason: str | None
+
+
+Lifecycle = Idle | Queued | Active | Waiting | Suspended | Finished
+
+
+def lifecycle(record: Record, *, claimed: bool = False) -> Lifecycle:
+    if claimed:
+        return Active()
+    run = record.run
+    if run.ended:
+        return state_after(run.ended)
+    if not run.number:
+        return Idle()
+    if run.is_untouched:
+        return Queued() if record.terms and not record.terms.by_hand else Idle()
+    return Suspended("interrupted")
+
+
+def state_after(ended: e.Ended) -> Waiting | Suspended | Finished:
+    """The state in which an ending leaves a session."""
+    match ended.status, ended.reason:
+        case "waiting", reason:
+            return Waiting(reason or "approval")
+        case "cancelled", "suspended":
+            return Suspended("interrupted")
+        case "limited", "budget":
+            return Suspended("budget")
+        case status, reason:
+            return Suspended("endpoint") if ended.paused else Finished(status, reason)
+
+
+def is_unfinished(record: Record) -> bool:
+    """Whether it has a run that is under way or has only paused. Such a run's calls may stay open."""
+    return record.run.number > 0 and not isinstance(lifecycle(record), Finished)
+
+
+def listed_as(state: Lifecycle, ended: e.Ended | None) -> tuple[str, str | None]:
+    """The status and the reason that people are shown."""
+    match state:
+        case Idle():
+            return "idle", None
+        case Queued():
+            return "queued", None
+        case Active():
+            return "running", None
+        case Waiting(reason):
+            return "waiting", reason
+        case Suspended(why):
+            return (ended.status, ended.reason) if ended and why != "interrupted" else ("suspended", None)
+        case Finished(status, reason):
+            return status, reason
+        case _:
+            assert_never(state)
+
+
+def due_at(record: Record, state: Lifecycle, below: Below) -> float:
+    """When a supervisor can next make progress with the session, without being given anything more.
+
+    One that is over its budget is due at once: whether there is money again is not in the record.
+    """
+    if record.run.cancelling and not isinstance(state, Finished):
+        return NOW
+    match state:
+        case Queued() | Suspended("interrupted" | "budget"):
+            return NOW
+        case Waiting():
+            return _wait_ends_at(record, below)
+        case Idle() | Finished():
+            return NOW if record.is_woken else NEVER
+        case _:
+            return NEVER
+
+
+def is_under_way(record: Record, state: Lifecycle, below: Below, now: float) -> bool:
+    """Whether it is running, or about to be. Until that is false, its run has no result to give."""
+    if state == Suspended("budget") and not record.run.cancelling:
+        return False
+    return isinstance(state, Active) or due_at(record, state, below) <= now
+
+
+def _wait_ends_at(record: Record, below: Below) -> float:
+    """Nothing moves until people have given every answer. After that, any one wait's end will do."""
+    if asked := [call.asked for call in awaiting_people(record) if call.asked]:
+        return max(NEVER if each.expires is None else each.expires for each in asked)
+    if record.awaited_reply:
+        return _ends_at(record, record.awaited_reply)
+    return min((_call_goes_on_at(record, call, below) for call in record.unanswered()), default=NOW)
+
+
+def _call_goes_on_at(record: Record, call: OpenCall, below: Below) -> float:
+    if call.awaited:
+        return _ends_at(record, call.awaited)
+    child = below.get(record.key_of(call)) if call.is_delegated else None
+    if child and isinstance(state := lifecycle(child), Waiting):
+        return due_at(child, state, below)
+    return NOW
+
+
+def _ends_at(record: Record, awaited: e.Awaited) -> float:
+    if record.signal_for(awaited):
+        return NOW
+    return NEVER if awaited.deadline is None else awaited.deadline
+
+
+def awaiting_people(record: Record) -> list[OpenCall]:
+    """The session's own calls and held texts that nobody has answered."""
+    if record.run.cancelling:
+        return []
+    return [call for call in (*record.calls.values(), *record.holds) if call.awaits_person]
+
+
+def open_children(record: Record) -> list[str]:
+    """The ids of the subagents that have yet to give it their answer."""
+    return [record.key_of(call) for call in record.unanswered() if call.is_delegated]
+
+
+def tree_of(record: Record, below: Below) -> Iterator[Record]:
+    """The record, then those of its open subagents, depth first."""
+    yield record
+    for id in open_children(record):
+        if id in below:
+            yield from tree_of(below[id], below)
+
+
+def waits_of(record: Record, below: Below) -> tuple[WaitInfo, ...]:
+    """All that a session and its subagents still wait for."""
+    return tuple(wait for each in tree_of(record, below) for wait in _own_waits(each))
+
+
+def _own_waits(record: Record) -> Iterator[WaitInfo]:
+    if record.run.cancelling:
+        return
+    for call in awaiting_people(record):
+        assert call.asked
+        yield WaitInfo(
+            kind="approval",
+            session_id=record.id,
+            name=approval_id(record, call.position),
+            prompt=call.asked.reason,
+            since=call.asked.at,
+            until=call.asked.expires,
+        )
+    for awaited in (record.awaited_reply, *(call.awaited for call in record.unanswered())):
+        if awaited and not record.signal_for(awaited):
+            yield WaitInfo(
+                kind=awaited.wait,
+                session_id=record.id,
+                name=awaited.name,
+                prompt=awaited.prompt,
+                since=awaited.at,
+                until=awaited.deadline,
+            )
+
+
+def waiting_ending(record: Record, below: Below) -> e.Ended:
+    """How a run pauses whose open calls all wait."""
+    kinds = [wait.kind for wait in waits_of(record, below)]
+    reason = next((kind for kind in (*_REASONS, *kinds) if kind in kinds), "signal")
+    return e.Ended("waiting", reason)
+
+
+def approval_id(record: Record, position: int) -> str:
+    """It ends with some of the session's token, so that it fits no later session that reuses the id.
+
+    A subagent's id holds its parent's token already.
+    """
+    if record.opened and not record.parent:
+        return f"{record.id}:{position}-{record.opened.token[:6]}"
+    return f"{record.id}:{position}"

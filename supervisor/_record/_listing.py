@@ -1,0 +1,173 @@
+"""What a journal's index says of a session, so that sessions can be found without reading their records."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from msgspec import Struct
+
+from ...agents import Usage
+from . import entries as e
+from ._lifecycle import (
+    NEVER,
+    Active,
+    Below,
+    Finished,
+    WaitInfo,
+    Waiting,
+    due_at,
+    lifecycle,
+    listed_as,
+    state_after,
+    waits_of,
+)
+from ._parts import add_costs, digest_of
+from ._record import Record
+
+STATUSES = (
+    "waiting",
+    "failed",
+    "limited",
+    "cancelled",
+    "running",
+    "queued",
+    "suspended",
+    "idle",
+    "completed",
+)
+"""Those that a session can be listed under, the ones that need a person first."""
+
+_LONGEST_ERROR = 500
+
+
+@attrs.frozen(kw_only=True)
+class SessionInfo:
+    """How a session stands. Times are seconds since 1970."""
+
+    id: str
+    agent: str
+    """The name of the agent that has the conversation."""
+    status: str
+    """A `Result`'s status, or else `idle`, `queued`, `running` or `suspended`."""
+    reason: str | None = None
+    error: str | None = None
+    """The start of what a failed run's error said."""
+    waits: tuple[WaitInfo, ...] = ()
+    """What it and its subagents wait for."""
+    group: str | None = None
+    parent: str | None = None
+    metadata: Mapping[str, Any] = attrs.field(factory=dict[str, Any], hash=False)
+    created: float | None = None
+    """`None` for a session from a journal of format 1."""
+    updated: float
+    usage: Usage = attrs.Factory(Usage)
+    cost: float | None = None
+    """These two cover all its runs, and its subagents. The cost is `None` if a model had no price."""
+    model: str | None = None
+    """The one that gave its last reply."""
+    fingerprint: str | None = None
+    """A hash of the agent that last worked on it: its model, instructions, tools and output type."""
+    input_digest: str | None = None
+    """A hash of its first input."""
+
+
+class Listing(Struct, frozen=True, kw_only=True):
+    """A session's row in the index. It follows from the record, and is written along with it."""
+
+    status: str
+    reason: str | None
+    error: str | None
+    agent: str
+    fingerprint: str | None
+    model: str | None
+    group: str | None
+    priority: float
+    parent: str | None
+    root: str | None
+    queue: str | None
+    """The cluster's task queue whose workers run it."""
+    is_adoptable: bool
+    """Whether a supervisor that has its agent may take it up unasked."""
+    due: float | None
+    """When it is next to be taken up. For a subagent's session, and for a claimed one, it is `None`."""
+    asking_since: float | None
+    """When the oldest of its own open approvals and questions was put."""
+    waits: tuple[WaitInfo, ...]
+    metadata: dict[str, Any]
+    usage: Usage
+    cost: float | None
+    input_digest: str | None
+
+
+def listing_of(
+    record: Record, *, claimed: bool = False, ended: e.Ended | None = None, below: Below | None = None
+) -> Listing:
+    """The listing of a record, as it will be once `ended` has been added."""
+    state = state_after(ended) if ended else lifecycle(record, claimed=claimed)
+    ended = None if isinstance(state, Active) else ended or record.run.ended
+    status, reason = listed_as(state, ended)
+    waits = waits_of(record, below or {}) if isinstance(state, Waiting) else ()
+    options = record.terms.options if record.terms else {}
+    source = record.handed_off or record.terms
+    is_adoptable = _is_adoptable(record, has_finished=isinstance(state, Finished))
+    due = due_at(record, state, below or {}) if is_adoptable else NEVER
+    return Listing(
+        status=status,
+        reason=reason,
+        error=ended.error[:_LONGEST_ERROR] if ended and ended.error else None,
+        agent=record.agent,
+        fingerprint=(source.fingerprint or None) if source else None,
+        model=record.run.model,
+        group=str(options["group"]) if "group" in options else None,
+        priority=options.get("priority", 0),
+        parent=record.parent,
+        root=record.opened.root if record.opened else None,
+        queue=record.placed.queue if record.placed else None,
+        is_adoptable=is_adoptable,
+        due=None if due == NEVER or claimed else due,
+        asking_since=_asking_since(record.id, waits),
+        waits=waits,
+        metadata=record.metadata,
+        usage=record.earlier_usage + record.run.usage,
+        cost=add_costs(record.earlier_cost, record.run.cost),
+        input_digest=_first_digest(record),
+    )
+
+
+def info_of(id: str, listing: Listing, *, created: float | None, updated: float) -> SessionInfo:
+    return SessionInfo(
+        id=id,
+        agent=listing.agent,
+        status=listing.status,
+        reason=listing.reason,
+        error=listing.error,
+        waits=listing.waits,
+        group=listing.group,
+        parent=listing.parent,
+        metadata=listing.metadata,
+        created=created,
+        updated=updated,
+        usage=listing.usage,
+        cost=listing.cost,
+        model=listing.model,
+        fingerprint=listing.fingerprint,
+        input_digest=listing.input_digest,
+    )
+
+
+def _is_adoptable(record: Record, *, has_finished: bool) -> bool:
+    """A subagent is its parent's to run. Without terms, nobody knows what a run was restricted to."""
+    if record.parent or record.terms is None:
+        return False
+    return not record.terms.by_hand or record.is_woken or has_finished
+
+
+def _asking_since(id: str, waits: tuple[WaitInfo, ...]) -> float | None:
+    asking = [wait for wait in waits if wait.session_id == id and (wait.kind == "approval" or wait.prompt)]
+    return min((wait.since or 0 for wait in asking), default=None)
+
+
+def _first_digest(record: Record) -> str | None:
+    if not record.turns:
+        return None
+    return record.turns[0].digest or digest_of(record.turns[0].messages)

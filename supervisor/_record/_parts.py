@@ -1,0 +1,111 @@
+"""The parts of a record: its open calls, its latest run, and the inputs by which jobs are known."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from ...agents import Message, ToolCall, Usage
+from ...agents._base import dumps
+from ...agents._core import NO_USAGE
+from . import entries as e
+
+
+class OpenCall(Struct, eq=False):
+    """A call of the last reply, while any call of that reply lacks its result. A held text is one too."""
+
+    position: int
+    call: ToolCall
+    asked: e.Asked | None = None
+    decided: e.Decided | None = None
+    started: e.Started | None = None
+    awaited: e.Awaited | None = None
+    outcome: Message | None = None
+    """What its wait came to, until that is reviewed and becomes its result."""
+    result: Message | None = None
+
+    @property
+    def awaits_person(self) -> bool:
+        return self.asked is not None and self.decided is None and self.result is None
+
+    @property
+    def is_delegated(self) -> bool:
+        return self.started is not None and self.started.delegated
+
+    @property
+    def rewritten(self) -> dict[str, Any] | None:
+        """The arguments that a hook or a person put in place of the model's."""
+        if self.decided and self.decided.arguments is not None:
+            return self.decided.arguments
+        if self.asked and self.asked.rewritten:
+            return dict(self.asked.call.arguments)
+        return None
+
+    def cut_short(self, how: str) -> Message:
+        """The result for a call that will not be finished."""
+        if self.awaited:
+            fate = "It was still waiting."
+        elif self.started:
+            fate = "Its outcome is unknown: it may or may not have taken effect."
+        else:
+            fate = "It did not run."
+        return self.call.result(f"Error: this call was {how}. {fate}", is_error=True)
+
+
+class Run(Struct, eq=False):
+    """A session's work from some input to an answer. Run 0 is the time before the first."""
+
+    number: int = 0
+    start: int = 0
+    """The index at which it begins."""
+    iterations: int = 0
+    tool_calls: int = 0
+    usage: Usage = NO_USAGE
+    cost: float | None = 0
+    """These two include what its subagents spent."""
+    model: str | None = None
+    stop_reason: str | None = None
+    """The last reply's, while that reply ends the conversation."""
+    is_answer_reviewed: bool = False
+    is_untouched: bool = False
+    """Whether it began as the session was opened, and no runner has had it yet."""
+    cancelling: bool = False
+    ended: e.Ended | None = None
+    stops: int = 0
+    """How often it has ended or paused."""
+    elapsed: float = 0
+    worked: float = 0
+    hops: int = 0
+    """The most of any mail that it has read."""
+    deaths: int = 0
+    """How many runners have died under it since it last stopped, or had a tool call succeed."""
+    deaths_in_isolation: int = 0
+    is_isolated: bool = False
+
+
+class Turn(Struct, frozen=True):
+    """An input, and once the conversation has gone past it, how far it got."""
+
+    messages: tuple[Message, ...]
+    digest: str | None = None
+    """That of its first form, if a review changed it."""
+    last_run: Run | None = None
+    end: int = 0
+    """The index at which the next turn begins."""
+
+    def was_given(self, messages: Sequence[Message]) -> bool:
+        if self.digest:
+            return self.digest == digest_of(messages)
+        return self.messages == tuple(messages)
+
+
+def digest_of(messages: Sequence[Message]) -> str:
+    """A short hash of an input, which is the same in every process."""
+    parts = [(each.role, each.content, [file.digest for file in each.attachments]) for each in messages]
+    return hashlib.sha256(dumps(parts)).hexdigest()[:16]
+
+
+def add_costs(first: float | None, second: float | None) -> float | None:
+    """A sum with an unknown part is unknown."""
+    return None if first is None or second is None else first + second
