@@ -1,98 +1,303 @@
-"""No journal: a record lives for as long as someone holds its session or its result."""
+"""No journal: sessions are kept in memory, behind the same interface.
+
+A session lives for as long as someone holds its handle or its result, and a subagent's as long as its
+parent. Besides those, two sets are held here: submitted sessions until they finish, and a bounded number
+of recent ones that may yet be asked for by their id.
+"""
 
 import collections
 import functools
-import heapq
+import itertools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import trio
-from msgspec import Struct
+from msgspec import Struct, field
 
-from ...agents import ConfigError
-from .._errors import SessionBusy
-from .._record import Record
+from ...agents._base import Json
+from .._errors import SessionBusy, UnknownSession
+from .._record import (
+    NEVER,
+    NOW,
+    Below,
+    Queued,
+    Record,
+    SessionInfo,
+    Suspended,
+    info_of,
+    is_unfinished,
+    lifecycle,
+    listing_of,
+    open_children,
+    state_after,
+)
 from .._record import entries as e
-from ._interface import Summary, listed_as
+from .._time import wall_time
+from ._interface import Due, Filter, Letter, Line, Stored
+from ._timetable import Lane, Timetable
+
+
+def _nothing() -> None:
+    pass
+
+
+class _Session(Record):
+    """A record, with what a database would keep beside it."""
+
+    entries: list[e.Entry] = field(default_factory=list[e.Entry])
+    times: list[float] = field(default_factory=list[float])
+    posts_by_key: dict[str, e.Post] | None = None
+    claim: "_Claim | None" = None
+    version: int = 0
+    is_submitted: bool = False
+    subagents: tuple["_Session", ...] = ()
+
+    def add(self, entry: e.Entry) -> None:
+        self.apply(entry)
+        self.entries.append(entry)
+        self.times.append(wall_time())
 
 
 class MemoryJournal:
-    def __init__(self, max_kept: int) -> None:
-        """It also keeps `max_kept` that may yet be wanted: suspended, failed or approved ones."""
-        self._max_kept = max_kept
-        self._on_post: Callable[[str], None] = lambda id: None
-        self._records = dict[str, weakref.ref[Record]]()
-        self._kept = collections.OrderedDict[str, Record]()
+    poll_interval = NEVER
 
-    def watch(self, on_post: Callable[[str], None], parked: Collection[str]) -> None:
-        self._on_post = on_post
+    def __init__(self, max_kept: int) -> None:
+        self.on_due: Callable[[], None] = _nothing
+        self._sessions = dict[str, weakref.ref[_Session]]()
+        self._pinned = dict[str, _Session]()
+        self._recent = collections.OrderedDict[str, _Session]()
+        self._max_recent = max_kept
+        self._last_opened: _Session | None = None  # Held until its creator has read it.
+        self._timetable = Timetable()
+        self._subscribers = dict[str, dict[Callable[[], None], bool]]()
+        self._shared = dict[str, Json]()
+
+    # Records.
 
     async def claim(self, id: str, *, take_over: bool = False) -> "_Claim":
-        record = self._find(id) or self._add(id)
-        self._refuse_if_busy(record)
-        record.busy = True
-        self._kept.pop(id, None)
-        return _Claim(record, self._keep)
+        session = self._find(id) or self._create(id)
+        self._refuse_if_claimed(session)
+        session.claim = _Claim(session, self)
+        self._recent.pop(id, None)
+        self._timetable.remove(id)
+        self._announce(session)
+        return session.claim
 
     async def post(self, id: str, entry: e.Post) -> e.Post:
-        if (record := self._find(id)) is None:
-            if not isinstance(entry, e.Opened):
-                raise ConfigError(f"there is no session {id!r}; it may have been forgotten")
-            self._opened_last = record = self._add(id)  # Held until its creator reads it.
-        if isinstance(entry, e.Decided) and entry.position in record.decisions:
-            return record.decisions[entry.position]
-        record.apply(entry)
-        self._on_post(id)
-        return entry
+        session = self._find(id)
+        if isinstance(entry, e.Opened):
+            return self._open(session or self._create(id), entry)
+        if session is None or session.opened is None:
+            raise UnknownSession(id)
+        return self._post(session, entry)
 
-    async def read(self, id: str) -> Record | None:
-        record, self._opened_last = self._find(id), None
-        return record if record and record.opened else None
+    async def read(self, id: str) -> Stored | None:
+        session = self._find_opened(id)
+        self._last_opened = None
+        return Stored(session, session.claim is not None, session.version) if session else None
 
-    async def read_many(self, ids: Sequence[str]) -> Sequence[Record | None]:
-        return [self._find(id) for id in ids]
+    async def read_many(self, ids: Sequence[str]) -> Sequence[Stored | None]:
+        return [await self.read(id) for id in ids]
+
+    async def history(self, id: str, after: int = -1) -> Sequence[Line] | None:
+        if (session := self._find_opened(id)) is None:
+            return None
+        numbers = range(after + 1, len(session.entries))
+        return [Line(number, session.times[number], session.entries[number]) for number in numbers]
 
     async def forget(self, id: str) -> None:
-        if record := self._find(id):
-            self._refuse_if_busy(record)
-            del self._records[id]
-            self._kept.pop(id, None)
-            for call in record.calls.values():
-                if call.child:
-                    await self.forget(call.child.id)
+        if (session := self._find(id)) is None:
+            return
+        self._refuse_if_claimed(session)
+        del self._sessions[id]
+        self._pinned.pop(id, None)
+        self._recent.pop(id, None)
+        self._timetable.remove(id)
+        for subagent in session.subagents:
+            await self.forget(subagent.id)
+        self._announce(session)
 
-    async def sessions(
-        self, status: str | None = None, after: str = "", limit: int = 500
-    ) -> Sequence[Summary]:
-        records = [record for id in list(self._records) if id > after and (record := self._find(id))]
-        listed = (Summary(r.id, *(("running", None) if r.busy else listed_as(r)), None, 0) for r in records)
-        return heapq.nsmallest(limit, (each for each in listed if status in (None, each.status)))
+    def subscribe(
+        self, id: str, callback: Callable[[], None], *, entries: bool = False
+    ) -> Callable[[], None]:
+        def unsubscribe() -> None:
+            del self._subscribers[id][callback]
+            if not self._subscribers[id]:
+                del self._subscribers[id]
 
-    def _find(self, id: str) -> Record | None:
-        return (reference := self._records.get(id)) and reference()
+        self._subscribers.setdefault(id, {})[callback] = entries
+        return unsubscribe
 
-    def _add(self, id: str) -> Record:
+    # The index. It is worked out when it is asked for, so that running a session pays nothing for it.
+
+    async def infos(self, ids: Sequence[str]) -> Sequence[SessionInfo | None]:
+        sessions = map(self._find_opened, ids)
+        return [self._info(session) if session else None for session in sessions]
+
+    async def list(
+        self, filter: Filter, *, after: str | None, limit: int, newest_first: bool = False
+    ) -> Sequence[SessionInfo]:
+        ids = list(reversed(self._sessions)) if newest_first else sorted(self._sessions)
+        if after is not None and newest_first:
+            ids = ids[ids.index(after) + 1 :] if after in self._sessions else []
+        elif after is not None:
+            ids = [id for id in ids if id > after]
+        passing = (info for info in self._each_info(ids) if _passes(info, filter))
+        return list(itertools.islice(passing, limit))
+
+    async def counts(self, *, agent: str | None = None, group: str | None = None) -> dict[str, int]:
+        filter = Filter(agent=agent, group=group)
+        infos = self._each_info(list(self._sessions))
+        return collections.Counter(info.status for info in infos if _passes(info, filter))
+
+    async def asking(self, *, after: str | None, limit: int) -> Sequence[str]:
+        sessions = filter(None, map(self._find_opened, list(self._sessions)))
+        times = ((listing_of(session).asking_since, session.id) for session in sessions if not session.claim)
+        ids = [id for _, id in sorted(each for each in times if each[0] is not None)]
+        start = ids.index(after) + 1 if after is not None and after in ids else 0
+        return ids[start : start + limit]
+
+    async def due(
+        self, *, agents: Collection[str] | None, queue: str | None, limit: int, skip: Collection[str] = ()
+    ) -> Due:
+        return self._timetable.due(wall_time(), agents, limit, skip)
+
+    async def postpone(self, id: str, until: float, version: int) -> None:
+        session = self._find(id)
+        if session and session.claim is None and session.version == version:
+            self._schedule(session, until)
+
+    async def update_shared(self, key: str, function: Callable[[Json], Json]) -> Json:
+        value = function(self._shared.get(key))
+        self._shared[key] = value
+        if value is None:
+            del self._shared[key]
+        return value
+
+    # For its claims.
+
+    def written(self, session: _Session, entry: e.Entry) -> None:
+        if isinstance(entry, e.Opened) and entry.parent and (parent := self._find(entry.parent)):
+            parent.subagents += (session,)
+        if self._subscribers:
+            for callback, wants_entries in list(self._subscribers.get(session.id, {}).items()):
+                if wants_entries:
+                    callback()
+
+    def released(self, session: _Session, outbox: Sequence[Letter]) -> None:
+        session.claim = None
+        if session.is_woken or is_unfinished(session):
+            self._schedule(session, listing_of(session, below=self._below(session)).due)
+        self._retain(session)
+        self._announce(session)
+        for id, mail in outbox:
+            if recipient := self._find_opened(id):
+                self._post(recipient, mail)
+
+    def _open(self, session: _Session, entry: e.Opened) -> e.Post:
+        if session.opened is None:
+            session.add(entry)
+            self._last_opened = session
+            session.is_submitted = lifecycle(session) == Queued()
+            if session.is_submitted:
+                self._schedule(session, NOW)
+            self._retain(session)
+            self._announce(session)
+        return session.opened or entry
+
+    def _post(self, session: _Session, entry: e.Post) -> e.Post:
+        if (key := e.key_of(entry)) is not None:
+            session.posts_by_key = session.posts_by_key or {}
+            if key in session.posts_by_key:
+                return session.posts_by_key[key]
+            session.posts_by_key[key] = entry
+        session.add(entry)
+        if session.claim:
+            session.claim.on_post()
+        root = self._root_of(session)
+        if e.may_wake(entry) and root.claim is None:
+            self._schedule(root, NOW)
+        self._announce(session)
+        return entry
+
+    def _schedule(self, session: _Session, due: float | None) -> None:
+        self._timetable.remove(session.id)
+        if due is None or due == NEVER or self.on_due is _nothing:  # Nobody would take it up.
+            return
+        listing = listing_of(session)
+        if listing.is_adoptable:
+            self._pinned[session.id] = session
+            self._timetable.add(session.id, due, Lane(listing.agent, listing.priority, listing.group))
+            self.on_due()
+
+    def _retain(self, session: _Session) -> None:
+        """Hold an unclaimed session, if nobody else can be counted on to."""
+        is_served = session.is_submitted or (self.on_due is not _nothing and session.parent is None)
+        if is_served and (session.is_woken or is_unfinished(session)):
+            self._pinned[session.id] = session
+            return
+        self._pinned.pop(session.id, None)
+        if is_served or session.decisions or _can_be_resumed(session):
+            self._recent[session.id] = session
+            self._recent.move_to_end(session.id, last=bool(session.spent))  # The first to go did nothing.
+            if len(self._recent) > self._max_recent:
+                self._recent.popitem(last=False)
+
+    def _announce(self, session: _Session) -> None:
+        root = self._root_of(session)
+        for each in (session,) if root is session else (session, root):
+            each.version += 1
+            if self._subscribers:
+                for callback in list(self._subscribers.get(each.id, ())):
+                    callback()
+
+    def _root_of(self, session: _Session) -> _Session:
+        root_id = session.opened.root if session.opened else None
+        return (self._find(root_id) if root_id else None) or session
+
+    def _below(self, session: _Session) -> Below:
+        below: dict[str, Record] = {}
+        for child in filter(None, map(self._find, open_children(session))):
+            below |= {child.id: child, **self._below(child)}
+        return below
+
+    def _each_info(self, ids: Sequence[str]) -> Iterator[SessionInfo]:
+        return map(self._info, filter(None, map(self._find_opened, ids)))
+
+    def _info(self, session: _Session) -> SessionInfo:
+        listing = listing_of(session, claimed=session.claim is not None, below=self._below(session))
+        return info_of(session.id, listing, created=session.times[0], updated=session.times[-1])
+
+    def _find(self, id: str) -> _Session | None:
+        reference = self._sessions.get(id)
+        return reference() if reference else None
+
+    def _find_opened(self, id: str) -> _Session | None:
+        session = self._find(id)
+        return session if session and session.opened else None
+
+    def _create(self, id: str) -> _Session:
+        session = _Session(id)
         # A `WeakValueDictionary` runs Python code as a record is freed, where a Ctrl-C would be lost.
-        self._records[id] = weakref.ref(record := Record(id), functools.partial(self._records.pop, id))
-        return record
+        self._sessions[id] = weakref.ref(session, functools.partial(self._sessions.pop, id))
+        return session
 
-    def _refuse_if_busy(self, record: Record) -> None:
-        if record.busy:
-            raise SessionBusy(f"session {record.id!r} is already running; wait for its result")
-
-    def _keep(self, record: Record) -> None:
-        self._kept[record.id] = record
-        self._kept.move_to_end(record.id, last=bool(record.spent))  # The first to go have done nothing.
-        if len(self._kept) > self._max_kept:
-            self._kept.popitem(last=False)
+    def _refuse_if_claimed(self, session: _Session) -> None:
+        if session.claim:
+            raise SessionBusy(f"session {session.id!r} is already running; wait for its result")
 
 
-class _Claim(Struct):
-    record: Record
-    _keep: Callable[[Record], None]
+class _Claim(Struct, eq=False):
+    record: Any
+    """A `_Session`, which the holder knows as a `Record`."""
+    _journal: MemoryJournal
+    was_abandoned: bool = False
+    on_post: Callable[[], None] = _nothing
 
     def add(self, entry: e.Entry) -> None:
-        self.record.apply(entry)
+        self.record.add(entry)
+        self._journal.written(self.record, entry)
 
     async def flush(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -100,11 +305,30 @@ class _Claim(Struct):
     async def confirm(self, within: float) -> None:
         """Nobody can take a session over."""
 
-    async def release(self, ended: e.Ended | None = None) -> bool:
+    async def release(
+        self, ended: e.Ended | None = None, *, below: Below | None = None, outbox: Sequence[Letter] = ()
+    ) -> bool:
         if ended:
-            self.record.apply(ended)
-            can_resume = ended.status == "failed" or ended.reason == e.SUSPENDED.reason
-            if self.record.decisions or can_resume:
-                self._keep(self.record)
-        self.record.busy = False
+            self.record.add(ended)
+        self.on_post = _nothing
+        self._journal.released(self.record, outbox)
         return True
+
+
+def _can_be_resumed(session: _Session) -> bool:
+    """Whether running its id again would go on with it. A fork is made for nothing else."""
+    ended = session.run.ended
+    if ended is None:
+        return bool(session.opened and session.opened.forked_from)
+    return ended.status == "failed" or state_after(ended) == Suspended("interrupted")
+
+
+def _passes(info: SessionInfo, filter: Filter) -> bool:
+    exact = ("status", "agent", "group", "reason", "parent")
+    created = info.created or info.updated
+    return (
+        all(getattr(filter, name) in (None, getattr(info, name)) for name in exact)
+        and info.id.startswith(filter.prefix or "")
+        and (filter.created_before is None or created < filter.created_before)
+        and (filter.created_after is None or created > filter.created_after)
+    )
