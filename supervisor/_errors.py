@@ -22,6 +22,10 @@ class UnknownSession(ConfigError):
         return f"there is no session {self.id!r}; check the id, or it may have been forgotten"
 
 
+class AlreadyDecided(ConfigError):
+    """An approval has another answer, or has expired."""
+
+
 class SessionBusy(CrecheError):
     """The session has another runner, in this process or in another."""
 

@@ -201,7 +201,7 @@ class MemoryJournal:
             self._last_opened = session
             session.is_submitted = lifecycle(session) == Queued()
             if session.is_submitted:
-                self._schedule(session, NOW)
+                self._schedule(session, listing_of(session).due)
             self._retain(session)
             self._announce(session)
         return session.opened or entry

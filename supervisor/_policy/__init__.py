@@ -1,38 +1,53 @@
 """What users set, and what follows from it for a run."""
 
-from ._ending import before_model_call, ending_for, is_out_of_tokens
-from ._limits import Limits, fields_set
+from ._config import EVERYTHING, RESTRICTIONS, Defaults, RunConfig, config_for, portable_options
+from ._ending import BLOCKED, Repeats, before_model_call, ending_for, needs_isolation
+from ._hooks import Outgoing, ShapeHook, check_hook, hooks_of
+from ._limits import Limits, checked_limits
 from ._options import (
     JOB_OPTIONS,
+    OPTIONS,
     RUN_OPTIONS,
     Input,
     Job,
     JobOptions,
-    Outgoing,
-    RunConfig,
     RunOptions,
-    ShapeHook,
-    check_hook,
-    checked_limits,
+    checked,
+    checked_id,
     given,
-    hooks_of,
-    mail_of,
     messages_of,
 )
 from ._patience import NEVER_REACHED, Health, Patience
-from ._permissions import Allow, Ask, Deny, PermissionHook, PermissionRequest, Rules, consult, with_defaults
-from ._request import RunRequest, check_input
+from ._permissions import (
+    Allow,
+    Ask,
+    Deny,
+    PermissionHook,
+    PermissionRequest,
+    Rules,
+    consult,
+    matches,
+    with_defaults,
+)
+from ._request import RunRequest, Start, check_input
 from ._retry import Failure, GiveUp, Retry, RetryHook, RetryPolicy, backoff, delay_after
+from ._review import BLOCKED_TEXT, Review, ReviewHook, Revise, Rewrite, Screened, judge, screen
 from ._spending import Budget, Price, RateLimit, for_model
 from ._trim import shorten, size, trim
 
 __all__ = [
+    "BLOCKED",
+    "BLOCKED_TEXT",
+    "EVERYTHING",
     "JOB_OPTIONS",
     "NEVER_REACHED",
+    "OPTIONS",
+    "RESTRICTIONS",
     "RUN_OPTIONS",
     "Allow",
     "Ask",
     "Budget",
+    "Defaults",
     "Deny",
     "Failure",
     "GiveUp",
@@ -47,29 +62,41 @@ __all__ = [
     "PermissionRequest",
     "Price",
     "RateLimit",
+    "Repeats",
     "Retry",
     "RetryHook",
     "RetryPolicy",
+    "Review",
+    "ReviewHook",
+    "Revise",
+    "Rewrite",
     "Rules",
     "RunConfig",
     "RunOptions",
     "RunRequest",
+    "Screened",
     "ShapeHook",
+    "Start",
     "backoff",
     "before_model_call",
     "check_hook",
     "check_input",
+    "checked",
+    "checked_id",
     "checked_limits",
+    "config_for",
     "consult",
     "delay_after",
     "ending_for",
-    "fields_set",
     "for_model",
     "given",
     "hooks_of",
-    "is_out_of_tokens",
-    "mail_of",
+    "judge",
+    "matches",
     "messages_of",
+    "needs_isolation",
+    "portable_options",
+    "screen",
     "shorten",
     "size",
     "trim",

@@ -1,69 +1,107 @@
 """Whether a run goes on. Pure: the answer follows from the record and the limits."""
 
 import collections
+from collections.abc import Hashable
+
+from msgspec import Struct, field
 
 from ...agents import Message
 from ...agents._agent import NO_ANSWER
 from ...agents._base import dumps
-from .._record import Record
+from .._record import Record, awaiting_people
 from .._record import entries as e
 from ._limits import Limits
 
+BLOCKED = e.Ended("failed", "blocked", "a review denied it")
 
-def ending_for(record: Record, limits: Limits) -> e.Ended | None:
+_REPEAT_WARNING = Message(
+    "user",
+    "You keep making the same call and getting the same result. "
+    "Do something else or give your answer: one more repeat ends this run.",
+)
+
+
+class Repeats(Struct, eq=False):
+    """Counts the calls that one run has repeated with the same result. It reads each message once."""
+
+    _read: int = 0
+    _earlier: collections.Counter[Hashable] = field(default_factory=collections.Counter[Hashable])
+    _calls: dict[str | None, Hashable] = field(default_factory=dict[str | None, Hashable])
+    _latest: set[Hashable] = field(default_factory=set[Hashable])
+
+    def count(self, record: Record) -> int:
+        """The most replies in the run that share a call and its result with the reply just answered."""
+        conversation = record.conversation
+        if not conversation or conversation[-1].role != "tool":
+            return 0
+        for message in conversation[max(self._read, record.run.start) :]:
+            self._add(message)
+        self._read = len(conversation)
+        return max((self._earlier[each] + 1 for each in self._latest), default=0)
+
+    def _add(self, message: Message) -> None:
+        if message.tool_calls:
+            self._earlier.update(self._latest)
+            self._latest = set()
+            self._calls = {
+                call.id: (call.name, call.unparsed or dumps(sorted(call.arguments.items())))
+                for call in message.tool_calls
+            }
+        elif message.role == "tool":
+            self._latest.add((self._calls.get(message.tool_call_id), message.content, message.attachments))
+
+
+def ending_for(record: Record, limits: Limits, repeats: int = 0) -> e.Ended | None:
     """How the run ends now, or `None` if it takes another step."""
     run = record.run
     if run.cancelling:
         return e.CANCELLED
+    if (record.calls or record.holds) and awaiting_people(record):
+        return e.AWAITING_APPROVAL
+    if run.deaths_in_isolation >= max(1, limits.max_restarts - 1):
+        why = f"{run.deaths} processes in a row died or fell silent while running it; run it again to go on"
+        return e.Ended("failed", "crash", why)
     if record.calls:
-        return e.WAITING if any(call.is_waiting for call in record.calls.values()) else None
+        return None
+    if run.stop_reason == "blocked":
+        return BLOCKED
     if run.stop_reason and not record.mail:
         if run.stop_reason == "stop":
             return e.COMPLETED
         if run.stop_reason in NO_ANSWER:
             return e.Ended("failed", run.stop_reason, NO_ANSWER[run.stop_reason])
     if limits.max_iterations and run.iterations >= limits.max_iterations:
-        return e.Ended("limited", "max_iterations")
-    if limits.max_repeats and repeats(record) > max(limits.max_repeats, 2):
+        return e.Ended("limited", "max_iterations", _last_correction(record))
+    if limits.max_repeats and repeats > max(limits.max_repeats, 2):
         return e.Ended("limited", "max_repeats")
     return None
 
 
-def is_out_of_tokens(record: Record, limits: Limits) -> bool:
-    return limits.max_total_tokens is not None and _tokens(record) >= limits.max_total_tokens
-
-
-def _tokens(record: Record) -> int:
-    """What a run has spent, with its children that are still at work."""
-    children = (call.child.record for call in record.unanswered() if call.child)
-    return record.run.usage.total_tokens + sum(map(_tokens, filter(None, children)))
-
-
-def before_model_call(record: Record, limits: Limits) -> list[e.Entry]:
+def before_model_call(record: Record, limits: Limits, repeats: int) -> list[e.Entry]:
     """What joins the conversation between the tool results and the next model call."""
     entries: list[e.Entry] = []
-    if limits.max_repeats and repeats(record) == max(limits.max_repeats, 2):
-        warning = (
-            "You keep making the same call and getting the same result. "
-            "Do something else or give your answer: one more repeat ends this run."
-        )
-        entries.append(e.Said(Message("user", warning)))
-    return [*entries, e.Read()] if record.mail else entries
+    if limits.max_repeats and repeats == max(limits.max_repeats, 2):
+        entries.append(e.Said(_REPEAT_WARNING))
+    if record.mail:
+        entries.append(e.Read())
+    return entries
 
 
-def repeats(record: Record) -> int:
-    """The most replies in this run that share a call and its result with the reply just answered."""
-    if not record.conversation or record.conversation[-1].role != "tool":
-        return 0
-    seen, calls, latest = collections.Counter[object](), dict[str, object](), set[object]()
-    for message in record.conversation[record.run.start :]:
-        if message.tool_calls:
-            seen.update(latest)
-            latest = set[object]()
-            calls = {
-                call.id: (call.name, call.unparsed or dumps(sorted(call.arguments.items())))
-                for call in message.tool_calls
-            }
-        elif message.role == "tool":
-            latest.add((calls.get(message.tool_call_id or ""), message.content))
-    return max((seen[each] + 1 for each in latest), default=0)
+def needs_isolation(record: Record, limits: Limits) -> bool:
+    """Whether the run's next piece of work is suspected of killing its process.
+
+    Any kill takes many innocent sessions with it, so one is no evidence. Tools are suspected first, as
+    they are the usual cause and model calls are too slow to make one at a time.
+    """
+    bearable = min(2, max(1, limits.max_restarts))
+    return record.run.deaths >= (bearable if record.calls else bearable + 4)
+
+
+def _last_correction(record: Record) -> str | None:
+    """Why the last answer was not accepted, if the run ran out of replies in trying to mend one."""
+    if len(record.conversation) < 2:
+        return None
+    answer, correction = record.conversation[-2:]
+    if correction is not record.last_said or answer.role != "assistant":
+        return None
+    return f"its last answer was not accepted. The model was told: {correction.content}"

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import attrs
 
+from ...agents import ConfigError
 from ...agents._base import number
 
 _COUNT, _AMOUNT = number(whole=True), number()
@@ -38,6 +39,8 @@ class Limits:
     """Levels of subagents."""
     max_children: int | None = attrs.field(default=100, validator=_COUNT)
     """Subagents at once, on all levels together."""
+    max_hops: int | None = attrs.field(default=50, validator=_COUNT)
+    """Sessions that wake each other in a row, by `mail_tool` or `notify`, with no other input between."""
     _given: frozenset[str] | None = attrs.field(default=None, alias="_given", repr=False, eq=False)
     """The fields that were set. Only `attrs.evolve` passes this, along with every other field."""
     _named: frozenset[str] = attrs.field(init=False, repr=False, eq=False)
@@ -55,7 +58,14 @@ class Limits:
         object.__setattr__(self, "_given", given)
 
 
+def checked_limits(limits: object) -> Limits:
+    if not isinstance(limits, Limits):
+        raise ConfigError(f"limits must be Limits(...), not {limits!r}")
+    return limits
+
+
 def fields_set(limits: Limits) -> dict[str, Any]:
+    """The fields that its maker named, even with their default value."""
     given = limits._given or ()  # pyright: ignore[reportPrivateUsage]
     return {name: getattr(limits, name) for name in sorted(given)}
 

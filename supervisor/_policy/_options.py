@@ -1,53 +1,54 @@
-"""The options that callers give for a job or a run, checked and merged into a `RunConfig`."""
+"""The options that callers give for a job or a run.
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+`OPTIONS` declares each one once. It drives checking, merging, recording, the cluster's refusals and the
+pools' wrapping of hooks. The `TypedDict`s say the same to type checkers, and a test compares the two.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 import attrs
 from msgspec import Struct
-from msgspec.structs import replace
 
-from ...agents import Agent, Chunk, ConfigError, Message
-from ...agents._agent import Model, ToolLike, providers_of
-from ...agents._base import Hook, check_type, suggest
-from ...agents._core import Role, as_messages
-from .._record.entries import Mailed
-from ._limits import Limits, merged
+from ...agents import Chunk, ConfigError, Message, SessionContext
+from ...agents._agent import Model, ToolLike
+from ...agents._base import Hook, Json, Object, check_type, clean, dumps, is_object, loads, suggest, too_deep
+from ...agents._core import as_messages
+from ._hooks import ShapeHook, check_hook, hooks_of
+from ._limits import Limits, checked_limits, fields_set
 from ._retry import RetryHook, RetryPolicy
+from ._review import ReviewHook
 
 if TYPE_CHECKING:
     from ..events import ToolCallEnded, ToolCallStarted
 
 Input = str | Iterable[Message]
 
-
-@attrs.frozen(kw_only=True)
-class Outgoing:
-    """What a `shape` hook is given. It returns the messages to send; the record keeps them all."""
-
-    messages: list[Message]
-    """The conversation, without the agent's instructions."""
-    session_id: str
-    metadata: Mapping[str, Any]
-    deps: Any = attrs.field(repr=False)
-
-
-ShapeHook = Hook[Outgoing, Iterable[Message]]
+MAX_ID = 500
+LIVE: Any = object()
+"""In place of the JSON of a value that has none."""
 
 
 class RunOptions(TypedDict, total=False):
     """For one run only. `None` leaves an option as it was."""
 
     model: Model | None
-    tools: Iterable[ToolLike] | None
-    instructions: str | None
+    tools: Iterable[ToolLike | str] | None
+    """In place of the agent's. A string names one of those."""
+    instructions: str | Hook[SessionContext, str] | None
     temperature: float | None
     max_tokens: int | None
     tool_choice: str | None
+    reasoning: Literal["none", "low", "medium", "high"] | None
     max_iterations: int | None
     limits: Limits | None
     retry: RetryHook | None
     shape: ShapeHook | None
+    review: ReviewHook | Sequence[ReviewHook] | None
+    """These come after the supervisor's own."""
+    accepted_only: bool | None
+    """Whether streams and `on_chunk` get only the answer, whole, once it has passed its review."""
     on_chunk: Hook[Chunk, object] | None
     on_phase: Hook[str, object] | None
     on_tool_progress: Hook["ToolCallStarted | ToolCallEnded", object] | None
@@ -63,14 +64,149 @@ class JobOptions(RunOptions, total=False):
     """Higher goes first. The default is 0."""
     group: str | None
     """Groups of one priority take turns."""
+    notify: str | None
+    """The id of a session that gets waking mail when this run ends."""
     rerun: bool | None
     """Whether a known session that was limited or cancelled goes on."""
 
 
-RUN_OPTIONS, JOB_OPTIONS = RunOptions.__optional_keys__, JobOptions.__optional_keys__
-_AGENT_OPTIONS = ("model", "tools", "instructions", "temperature", "max_tokens", "tool_choice")
-_DEFAULT_POLICY = RetryPolicy()
-_HOOKS = ("retry", "shape", "on_chunk", "on_phase", "on_tool_progress")
+def checked_id(id: object) -> str:
+    text = str(id) if type(id).__name__ in ("int", "UUID") else id
+    if not isinstance(text, str) or not 0 < len(text) <= MAX_ID or "\0" in text or clean(text) != text:
+        raise ConfigError(f"an id must be text of 1 to {MAX_ID} characters, not {repr(id)[:80]}")
+    return text
+
+
+def _checked_metadata(given: object) -> Object:
+    try:
+        metadata = loads(dumps(given))
+        if is_object(metadata) and not too_deep(metadata):
+            return metadata
+        problem = f"it is a {type(given).__name__}, or is nested too deeply"
+    except (TypeError, ValueError, RecursionError) as error:
+        problem = str(error)
+    raise ConfigError(f"metadata must be a mapping of JSON values ({problem}); pass live objects as deps")
+
+
+def _checked_priority(priority: object) -> float:
+    if not isinstance(priority, (int, float)) or math.isnan(priority):
+        raise ConfigError(f"priority must be a number, not {priority!r}")
+    return priority
+
+
+def _checked_group(group: object) -> Hashable:
+    if not isinstance(group, Hashable):
+        raise ConfigError(f"group must be a string, not {group!r}")
+    return group
+
+
+def _checked_tools(tools: Any) -> tuple[ToolLike | str, ...]:
+    if isinstance(tools, str) or not hasattr(tools, "__iter__"):
+        raise ConfigError("tools must be a list: write tools=[your_tool]")
+    return tuple(tools)
+
+
+def _checked_flag(flag: object) -> object:
+    check_type("accepted_only", flag, bool)
+    return flag
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _scalar(value: object) -> Json:
+    if isinstance(value, float):
+        return max(-1e300, min(value, 1e300))  # JSON has no infinity.
+    if isinstance(value, str):
+        return clean(value)
+    return value if value is None or isinstance(value, int) else LIVE
+
+
+def _names(tools: Sequence[object]) -> Json:
+    return list(tools) if all(isinstance(tool, str) for tool in tools) else LIVE
+
+
+def _limits_as_json(limits: Limits) -> Json:
+    return {name: _scalar(value) for name, value in fields_set(limits).items()}
+
+
+def _retry_as_json(retry: object) -> Json:
+    if type(retry) is not RetryPolicy:
+        return LIVE
+    return {name: _scalar(value) for name, value in attrs.asdict(retry).items()}
+
+
+class Option(Struct, frozen=True):
+    name: str
+    sets: Literal["agent", "run", "job", "session"]
+    """A field of the agent, a setting of the run, one that only a job has, or what is not recorded at all."""
+    check: Callable[[Any], Any] = _unchanged
+    """Returns the value to use, or raises `ConfigError`. An agent checks its own fields."""
+    as_json: Callable[[Any], Json] = _scalar
+    """What the record keeps, or `LIVE`, in which case it keeps only the option's name."""
+    from_json: Callable[[Json], Any] = _unchanged
+    takes_hooks: bool = False
+    restricts: bool = False
+    """Whether a run could do more without it. Then it cannot be resumed unless that is restored."""
+    elsewhere: str = "give it as a string"
+    """What to do in place of a live value, which cannot reach another process."""
+
+
+def _hook_option(name: str, elsewhere: str, **more: Any) -> Option:
+    def check(hook: object) -> object:
+        check_hook(name, hook)
+        return hook
+
+    return Option(name, "run", takes_hooks=True, elsewhere=elsewhere, **{"check": check} | more)
+
+
+_AT_THE_WORKER = "give it to the supervisor or the worker that runs the session"
+_NO_CALLBACKS = "give the supervisor or the worker that runs the session an on_event hook"
+
+OPTIONS = {
+    option.name: option
+    for option in (
+        Option("model", "agent"),
+        Option(
+            "tools",
+            "agent",
+            check=_checked_tools,
+            as_json=_names,
+            restricts=True,
+            elsewhere="name some of the agent's tools, or register an agent that has those tools",
+        ),
+        Option("instructions", "agent", takes_hooks=True),
+        Option("temperature", "agent"),
+        Option("max_tokens", "agent"),
+        Option("tool_choice", "agent", restricts=True),
+        Option("reasoning", "agent"),
+        Option("max_iterations", "run"),
+        Option("limits", "run", checked_limits, _limits_as_json, lambda fields: Limits(**fields)),
+        _hook_option(
+            "retry",
+            f"use a RetryPolicy, or {_AT_THE_WORKER}",
+            as_json=_retry_as_json,
+            from_json=lambda fields: RetryPolicy(**fields),
+        ),
+        _hook_option("shape", _AT_THE_WORKER, restricts=True),
+        _hook_option("review", _AT_THE_WORKER, restricts=True, check=lambda hooks: hooks_of("review", hooks)),
+        Option("accepted_only", "run", _checked_flag),
+        _hook_option("on_chunk", _NO_CALLBACKS),
+        _hook_option("on_phase", _NO_CALLBACKS),
+        _hook_option("on_tool_progress", _NO_CALLBACKS),
+        Option("priority", "job", _checked_priority),
+        Option("group", "job", _checked_group),
+        Option("notify", "job", checked_id),
+        Option("id", "session", checked_id),
+        Option("metadata", "session", _checked_metadata),
+        Option("deps", "session", elsewhere=f"send JSON as metadata, or {_AT_THE_WORKER}"),
+        Option("rerun", "session"),
+    )
+}
+
+JOB_OPTIONS = frozenset(OPTIONS)
+RUN_OPTIONS = frozenset(name for name, option in OPTIONS.items() if option.sets in ("agent", "run"))
 
 
 @attrs.frozen(init=False)
@@ -93,12 +229,6 @@ def messages_of(input: Input | None) -> tuple[Message, ...]:
     return () if input is None else as_messages(input)
 
 
-def mail_of(text: str, role: Role) -> Mailed:
-    if role == "tool":
-        raise ConfigError("mail is from the user, the system or the assistant; a tool's result is not mail")
-    return Mailed(Message(role, text))
-
-
 def given(options: Mapping[str, Any], known: frozenset[str]) -> dict[str, Any]:
     """The options that are set. Raises `ConfigError` for a name that is not `known`."""
     for name in options:
@@ -107,59 +237,6 @@ def given(options: Mapping[str, Any], known: frozenset[str]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def hooks_of(name: str, hooks: Any) -> Sequence[Any]:
-    """An option that takes a hook or a list of hooks, as a list."""
-    many: list[Any] = list(hooks) if isinstance(hooks, (list, tuple)) else [] if hooks is None else [hooks]  # pyright: ignore
-    for hook in many:
-        check_hook(name, hook)
-    return many
-
-
-def check_hook(name: str, hook: object) -> None:
-    if isinstance(hook, type) and name in ("retry", "permission"):
-        raise ConfigError(f"{name} takes an instance: write {hook.__name__}(...)")
-    if not callable(hook):
-        raise ConfigError(f"{name} must be a function of one argument, not {hook!r}")
-
-
-class RunConfig(Struct, frozen=True, kw_only=True, eq=False):
-    """Everything that governs one run."""
-
-    agent: Agent
-    limits: Limits
-    retry: RetryHook
-    shape: ShapeHook | None = None
-    on_chunk: Hook[Chunk, object] | None = None
-    on_phase: Hook[str, object] | None = None
-    on_tool_progress: Hook["ToolCallStarted | ToolCallEnded", object] | None = None
-    replaces_system: bool = False
-    """Whether the agent's instructions stand in for the conversation's own system prompt."""
-
-    @property
-    def policy(self) -> RetryPolicy:
-        """What bounds an outage: the run's policy, or under a retry hook the default one."""
-        return self.retry if isinstance(self.retry, RetryPolicy) else _DEFAULT_POLICY
-
-    def with_options(self, options: Mapping[str, Any]) -> "RunConfig":
-        """This plan under the run options among `options`. Raises `ConfigError`, for a missing key too."""
-        plan = self
-        check_type("the first argument", self.agent, Agent)
-        if not RUN_OPTIONS.isdisjoint(options):
-            changes: dict[str, Any] = {name: options[name] for name in _HOOKS if name in options}
-            for name, hook in changes.items():
-                check_hook(name, hook)
-            if fields := {name: options[name] for name in _AGENT_OPTIONS if name in options}:
-                changes["agent"] = attrs.evolve(self.agent, **fields)
-            limits = merged(self.limits, checked_limits(options["limits"])) if "limits" in options else None
-            if "max_iterations" in options:
-                limits = attrs.evolve(limits or self.limits, max_iterations=options["max_iterations"])
-            replaces = self.replaces_system or "instructions" in options
-            plan = replace(self, limits=limits or self.limits, replaces_system=replaces, **changes)
-        providers_of(plan.agent)
-        return plan
-
-
-def checked_limits(limits: object) -> Limits:
-    if not isinstance(limits, Limits):
-        raise ConfigError(f"limits must be Limits(...), not {limits!r}")
-    return limits
+def checked(options: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    """One option's value, or `default` if it is not set. Raises `ConfigError`."""
+    return OPTIONS[name].check(options[name]) if name in options else default

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from ...agents import ConfigError, Tool, ToolCall, ToolError
-from ...agents._base import Hook, Object, call_hook, clean, describe, is_object, plain
+from ...agents._base import Hook, Object, call_hook, clean, describe, is_object, number, plain
 from .._log import warn
 
 
@@ -44,6 +44,8 @@ class Ask:
     """Park the session until a person decides. They read `reason`."""
 
     reason: str = attrs.field(default="", converter=_reason)
+    expires: float | None = attrs.field(default=None, validator=number())
+    """Seconds after which it is denied, if nobody has answered."""
 
 
 PermissionHook = Hook[PermissionRequest, Allow | Deny | Ask]
@@ -66,19 +68,26 @@ class Rules:
 
     def __call__(self, request: PermissionRequest) -> Allow | Deny | Ask:
         name = request.call.name
-        denied, asked, allowed = (
-            any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-            for patterns in (self.deny, self.ask, self.allow)
-        )
-        if denied or not (asked or allowed):
-            return Deny(f"the rules do not allow {name}")
-        return Ask(f"{name} needs approval") if asked else Allow()
+        if not matches(name, self.deny):
+            if matches(name, self.ask):
+                return Ask(f"{name} needs approval")
+            if matches(name, self.allow):
+                return Allow()
+        return Deny(f"the rules do not allow {name}")
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 async def consult(
     hooks: Sequence[PermissionHook], tool: Tool, request: PermissionRequest
 ) -> tuple[Allow | Deny | Ask, Object]:
-    """The hooks' joint answer, and the arguments that every one of them has seen or written."""
+    """The hooks' joint answer, and the arguments that every one of them has seen or written.
+
+    A denial beats a question, which beats leave. When a hook rewrites the arguments, those that have
+    already answered are asked again.
+    """
     arguments = with_defaults(tool, request.call.arguments)
     answers: dict[int, Allow | Ask] = {}
     for _ in range(len(hooks) * (len(hooks) + 1)):
@@ -93,7 +102,8 @@ async def consult(
             except (ToolError, TypeError, ValueError) as error:
                 return Deny(f"a permission hook rewrote the arguments wrongly: {error}"), arguments
             if rewritten != arguments:
-                arguments, answers = rewritten, {}
+                arguments = rewritten
+                answers.clear()
         answers[turn] = answer
         if len(answers) == len(hooks):
             return next((each for each in answers.values() if isinstance(each, Ask)), Allow()), arguments
@@ -101,6 +111,7 @@ async def consult(
 
 
 def with_defaults(tool: Tool, arguments: Mapping[str, Any]) -> Object:
+    """The arguments as the tool will have them."""
     fields: Object = tool.parameters["properties"]
     defaults = {name: it["default"] for name, it in fields.items() if is_object(it) and "default" in it}
     return {**arguments, **{name: value for name, value in defaults.items() if name not in arguments}}

@@ -7,8 +7,40 @@ from msgspec import Struct
 
 from ...agents import ConfigError, Message
 from ...agents._agent import NO_ANSWER
-from .._record import Record
+from .._record import Finished, Idle, Record, is_unfinished, lifecycle
 from .._record import entries as e
+from ._config import EVERYTHING, OF_THE_SESSION, RESTRICTIONS
+from ._review import Screened
+
+_TRY_AGAIN = Message("user", "That reply held no complete answer. Try again.")
+
+
+class Start(Struct, frozen=True, kw_only=True):
+    """What a request comes to, on one record."""
+
+    is_new_run: bool
+    inherits: frozenset[str]
+    """The recorded options that hold unless they are given again."""
+    input: tuple[Message, ...] = ()
+    """It begins a new run, or is mail to one that goes on."""
+    nudges: bool = False
+    """Whether the model is told that its last reply was no answer."""
+
+    def entries(
+        self, record: Record, input: Screened, terms: e.Terms | None, resumed: e.Resumed | None = None
+    ) -> list[e.Entry]:
+        """Those that open the run. `input` is this one's, as the review hooks left it."""
+        entries: list[e.Entry]
+        if self.is_new_run:
+            entries = [e.Began(input.messages, terms, input.verdicts, input.digest)]
+        else:
+            resumed = resumed or e.Resumed()
+            changed = None if terms == record.terms else terms
+            entries = [*input.as_mail(), e.Resumed(resumed.worker, changed, resumed.after_death)]
+        return [*entries, e.Said(_TRY_AGAIN)] if self.nudges else entries
+
+
+_RESUME = Start(is_new_run=False, inherits=EVERYTHING)
 
 
 class RunRequest(Struct, frozen=True):
@@ -17,10 +49,10 @@ class RunRequest(Struct, frozen=True):
     - `job`, for `run`, `spawn` and `map`: the same job again is never done twice.
     - `say`, for `Session.run`: add `messages`, if any, and go on from there.
     - `step`, for `Session.step`: as `say`, but a limited run gets no fresh counts.
-    - `resume`, for the supervisor itself or a cluster's `worker`: go on with an unfinished run.
+    - `due`, for the supervisor itself or a cluster's `worker`: go on with a run, or read waking mail.
     """
 
-    kind: Literal["job", "say", "step", "resume"]
+    kind: Literal["job", "say", "step", "due"]
     messages: tuple[Message, ...] = ()
     rerun: bool = False
     worker: str | None = None
@@ -31,45 +63,69 @@ class RunRequest(Struct, frozen=True):
 
     def joins(self, other: "RunRequest") -> bool:
         """Whether this waits for the run that `other` opened, rather than find the session busy."""
-        return (self.kind == "say" and not self.messages) or (self.kind, other.kind) == ("job", "resume")
+        if self.kind == "job":
+            return other.kind == "due"
+        return self.kind == "say" and not self.messages
 
-    def entries(self, record: Record) -> list[e.Entry] | None:
-        """Those that open the run, or `None` if the record's last result stands. Raises `ConfigError`."""
-        run = record.run
-        if self.kind == "resume":
-            return [e.Resumed(self.worker)] if run.is_unfinished else None
-        if self.kind == "job" and run.number:
-            check_input(record, self.messages)
-            return _carry_on(record, rerun=self.rerun)
-        if run.is_unfinished:
+    def start_on(self, record: Record) -> Start | None:
+        """How the run starts, or `None` if a result that the record has stands. Raises `ConfigError`."""
+        if self.kind == "due":
+            return _start_when_due(record)
+        if self.kind == "job" and record.run.number:
+            return self._start_known_job(record)
+        if is_unfinished(record):
             if any(message.tool_calls or message.role == "tool" for message in self.messages):
                 raise ConfigError(f"session {record.id!r} is in the middle of a run; add only plain messages")
-            return [*map(e.Mailed, self.messages), e.Resumed()]
+            return Start(is_new_run=False, inherits=EVERYTHING, input=self.messages)
         if self.messages or record.mail:
-            return [e.Began(self.messages)]
-        if run.ended is None:
-            raise ConfigError(
-                f"session {record.id!r} has nothing to run: give it some input, or send it mail"
-            )
-        if run.ended.status == "limited":
-            return [e.Resumed()] if self.kind == "step" else _carry_on(record, rerun=True)
+            is_fork = record.run.number == 0 and record.opened and record.opened.forked_from
+            inherits = RESTRICTIONS if is_fork else OF_THE_SESSION
+            return Start(is_new_run=True, inherits=inherits, input=self.messages)
+        match lifecycle(record):
+            case Idle():
+                raise ConfigError(
+                    f"session {record.id!r} has nothing to run: give it some input, or send it mail"
+                )
+            case Finished("limited") if self.kind == "step":
+                return _RESUME
+            case Finished("limited"):
+                return _carry_on(record, rerun=True)
+            case _:
+                return _carry_on(record, rerun=self.rerun)
+
+    def _start_known_job(self, record: Record) -> Start | None:
+        check_input(record, self.messages)
+        turn = record.turn_of(self.messages) if self.messages else None
+        if turn and turn.last_run:  # The conversation has gone on. A later turn is not this job's to run.
+            return None
         return _carry_on(record, rerun=self.rerun)
 
 
 def check_input(record: Record, messages: Sequence[Message]) -> None:
-    if messages and tuple(messages) not in record.inputs:
+    """Raises `ConfigError` if the session is some other job's."""
+    if messages and record.turn_of(messages) is None:
         raise ConfigError(
             f"session {record.id!r} already exists, with other input. Give this job another id, "
             "or continue the conversation with create(agent, id=...) and session.run(text)"
         )
 
 
-def _carry_on(record: Record, *, rerun: bool) -> list[e.Entry] | None:
-    run = record.run
-    if run.ended is None or run.is_unfinished:
-        return [e.Resumed()]
-    again = [e.Said(Message("user", "That reply held no complete answer. Try again."))]
-    nudge: Sequence[e.Entry] = again if run.stop_reason in NO_ANSWER else []
-    if run.ended.status == "failed":
-        return [e.Resumed(), *nudge]
-    return [e.Began(), *nudge] if rerun and run.ended.status != "completed" else None
+def _start_when_due(record: Record) -> Start | None:
+    if is_unfinished(record):
+        return _RESUME
+    if record.is_woken:
+        return Start(is_new_run=True, inherits=EVERYTHING - {"notify"})
+    return None
+
+
+def _carry_on(record: Record, *, rerun: bool) -> Start | None:
+    nudges = record.run.stop_reason in NO_ANSWER
+    match lifecycle(record):
+        case Finished("completed") | Finished("failed", "blocked"):
+            return None
+        case Finished("failed"):
+            return Start(is_new_run=False, inherits=EVERYTHING, nudges=nudges)
+        case Finished():
+            return Start(is_new_run=True, inherits=RESTRICTIONS, nudges=nudges) if rerun else None
+        case _:
+            return _RESUME

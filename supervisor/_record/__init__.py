@@ -32,6 +32,10 @@ from ._record import Record
 from ._result import Approval, Result, RunError, approvals_of, earlier_result, result_of, split_approval_id
 
 __all__ = [
+    "NEVER",
+    "NOW",
+    "STATUSES",
+    "UNREAD",
     "Active",
     "Approval",
     "Below",
@@ -39,17 +43,13 @@ __all__ = [
     "Idle",
     "Lifecycle",
     "Listing",
-    "NEVER",
-    "NOW",
     "OpenCall",
     "Queued",
     "Record",
     "Result",
     "RunError",
-    "STATUSES",
     "SessionInfo",
     "Suspended",
-    "UNREAD",
     "WaitInfo",
     "Waiting",
     "approval_id",

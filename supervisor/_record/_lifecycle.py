@@ -140,7 +140,9 @@ def due_at(record: Record, state: Lifecycle, below: Below) -> float:
     if record.run.cancelling and not isinstance(state, Finished):
         return NOW
     match state:
-        case Queued() | Suspended("interrupted" | "budget"):
+        case Queued():
+            return (record.opened.not_before if record.opened else None) or NOW
+        case Suspended("interrupted" | "budget"):
             return NOW
         case Waiting():
             return _wait_ends_at(record, below)
@@ -154,7 +156,7 @@ def is_under_way(record: Record, state: Lifecycle, below: Below, now: float) -> 
     """Whether it is running, or about to be. Until that is false, its run has no result to give."""
     if state == Suspended("budget") and not record.run.cancelling:
         return False
-    return isinstance(state, Active) or due_at(record, state, below) <= now
+    return isinstance(state, (Active, Queued)) or due_at(record, state, below) <= now
 
 
 def _wait_ends_at(record: Record, below: Below) -> float:

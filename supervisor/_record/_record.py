@@ -58,6 +58,8 @@ class Record(Struct, eq=False, weakref=True):
     earlier_cost: float | None = 0
     """These two add up the runs before the latest."""
     children: tuple[str, ...] = ()
+    last_said: Message | None = None
+    """The supervisor's latest word to the model."""
     next_position: int = 0
 
     @property
@@ -135,6 +137,7 @@ class Record(Struct, eq=False, weakref=True):
                 self._read_mail()
             case e.Said():
                 self.conversation.append(entry.message)
+                self.last_said = entry.message
                 self.run.stop_reason = None
             case e.Reviewed():
                 self._pass_review(entry)

@@ -86,6 +86,8 @@ class Opened(_Entry, frozen=True):
     verdicts: tuple[Verdict | None, ...] = ()
     digest: str | None = None
     """These two are as in `Began`."""
+    not_before: float | None = None
+    """When a job that was submitted with a delay is due."""
     forked_from: str | None = None
     history: tuple[Message, ...] = ()
     """The conversation that a fork starts with."""

@@ -1,13 +1,31 @@
 """Reading and steering the sessions in a journal, with no agent at hand."""
 
-from ._approvals import awaits_people, pending_approvals, record_decision, root_of
-from ._ending import close_calls, end_run
+from ._approvals import expire_approvals
+from ._closing import close_calls, end_run, notifications
+from ._history import Changes, Entry, Watch
+from ._host import Host
+from ._posts import check_mailbox, check_monitor, opening_of
+from ._reading import Standing, read_below, read_known, read_standing, root_of, standing_of
+from ._sessions import Sessions, open_sessions
 
 __all__ = [
-    "awaits_people",
+    "Changes",
+    "Entry",
+    "Host",
+    "Sessions",
+    "Standing",
+    "Watch",
+    "check_mailbox",
+    "check_monitor",
     "close_calls",
     "end_run",
-    "pending_approvals",
-    "record_decision",
+    "expire_approvals",
+    "notifications",
+    "open_sessions",
+    "opening_of",
+    "read_below",
+    "read_known",
+    "read_standing",
     "root_of",
+    "standing_of",
 ]

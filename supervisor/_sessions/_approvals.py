@@ -1,67 +1,99 @@
-"""Listing and answering approvals. These need only a journal, so any process can do them."""
+"""Listing what waits for people, and recording their answers.
+
+An answer and an expiry are posts with one key, so whichever is recorded first stands.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from ...agents import ConfigError, InvalidValue
-from ...agents._base import clean, plain
+from ...agents._base import check_number, clean, plain
 from ...agents._schema import Validator
+from .._errors import AlreadyDecided
 from .._journal import Journal
 from .._policy import Allow, Deny
-from .._record import Approval, Record, approval_id, approvals_of, split_approval_id
+from .._record import Approval, Record, WaitInfo, approval_id, awaiting_people, split_approval_id, waits_of
 from .._record import entries as e
+from .._time import wall_time
+
+_PAGE = 200
+
+_T = TypeVar("_T", Approval, WaitInfo)
 
 
-async def pending_approvals(journal: Journal) -> list[Approval]:
-    approvals, after = list[Approval](), ""
-    while page := await journal.sessions("waiting", after):
-        after = page[-1].id
-        records = await journal.read_many([summary.id for summary in page])
-        approvals += [approval for record in records if record for approval in approvals_of(record)]
-    return approvals
+async def still_open(journal: Journal, find: Callable[[Record], list[_T]], limit: int | None) -> list[_T]:
+    """What `find` finds in the sessions that wait for people, oldest first, less what has expired."""
+    if limit is not None:
+        check_number("limit", limit, whole=True)
+    found: list[_T] = []
+    after = None
+    while limit is None or len(found) < limit:
+        ids = await journal.asking(after=after, limit=_PAGE)
+        for stored in filter(None, await journal.read_many(ids)):
+            found += [each for each in find(stored.record) if not has_expired(each.until)]
+        if len(ids) < _PAGE:
+            break
+        after = ids[-1]
+    return found[:limit]
 
 
-async def awaits_people(journal: Journal, record: Record) -> bool:
-    """Whether a run is parked, and some of its approvals or its subagents' are still unanswered."""
-    ended = record.run.ended
-    if ended is None or ended.status != "waiting" or record.run.cancelling:
-        return False
-    asked = [(record, position) for position in record.calls]
-    asked += [(await journal.read(each.session_id), each.position) for each in ended.delegated]
-    return any(asker and (call := asker.calls.get(at)) and call.is_waiting for asker, at in asked)
+def questions_of(record: Record) -> list[WaitInfo]:
+    return [wait for wait in waits_of(record, {}) if wait.kind == "signal" and wait.prompt]
 
 
-async def root_of(journal: Journal, id: str) -> Record | None:
-    """The session at the top of session `id`'s tree: itself, unless it is a subagent's."""
-    record = await journal.read(id)
-    while record and record.opened and record.opened.parent:
-        record = await journal.read(record.opened.parent)
-    return record
+async def record_decision(
+    journal: Journal, id: str, decision: Allow | Deny, by: str | None
+) -> tuple[Record, e.Decided]:
+    """Record a person's answer. Returns the record that asked, and the answer that stands.
 
-
-async def record_decision(journal: Journal, id: str, decision: Allow | Deny) -> str:
-    """Record a person's answer, and return its session's id. Raises `ConfigError`."""
+    Raises `ConfigError`. The same answer again is no error.
+    """
     if not isinstance(decision, (Allow, Deny)):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(f"a decision is Allow() or Deny(reason), not {decision!r}")
+    record, position = await _find(journal, id)
+    answer = replace(_entry(position, decision), by=by, at=wall_time())
+    standing = record.decisions.get(position)
+    if standing is None:
+        asked = next((call.asked for call in awaiting_people(record) if call.position == position), None)
+        if asked is None:
+            raise _not_pending(id)
+        if has_expired(asked.expires):
+            standing = await journal.post(record.id, _expiry(asked))
+        else:
+            _check_edit(asked, answer)
+            standing = await journal.post(record.id, answer)
+    assert isinstance(standing, e.Decided)
+    if standing.expired or (standing.allowed, standing.arguments) != (answer.allowed, answer.arguments):
+        raise AlreadyDecided(f"approval {id!r} {_fate(standing, answer)}, and an answer cannot be changed")
+    return record, standing
+
+
+async def expire_approvals(journal: Journal, record: Record) -> None:
+    """Deny those of a claimed session's approvals that nobody has answered in time."""
+    for call in awaiting_people(record):
+        if call.asked and has_expired(call.asked.expires):
+            await journal.post(record.id, _expiry(call.asked))
+
+
+def has_expired(deadline: float | None) -> bool:
+    return deadline is not None and deadline <= wall_time()
+
+
+async def _find(journal: Journal, id: str) -> tuple[Record, int]:
     if not isinstance(id, str):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(f"decide takes an approval's id, not {type(id).__name__}")
     session_id, position = split_approval_id(id)
-    record = await journal.read(session_id) if session_id and "\0" not in id and clean(id) == id else None
-    record = record if record and approval_id(record, position) == id else None
-    answer, standing = _entry(position, decision), record and record.decisions.get(position)
-    if standing is None:
-        pending = record and not record.run.cancelling and record.calls.get(position)
-        if not (pending and pending.asked and pending.is_waiting):
-            raise ConfigError(f"no approval {id!r} is pending; list those that are, and use one of their ids")
-        try:
-            if answer.arguments is not None:
-                Validator(pending.asked.schema).check(plain(answer.arguments))
-        except InvalidValue as error:
-            raise ConfigError(f"those arguments do not fit {pending.call.name}: {error}") from None
-        standing = await journal.post(session_id, answer)
-    assert isinstance(standing, e.Decided)
-    if (standing.allowed, standing.arguments) != (answer.allowed, answer.arguments):
-        was = "allowed otherwise" if answer.allowed else "allowed"
-        was = was if standing.allowed else "denied"
-        raise ConfigError(f"approval {id!r} was already {was}, and an answer cannot be changed")
-    return session_id
+    is_storable = session_id and "\0" not in id and clean(id) == id
+    stored = await journal.read(session_id) if is_storable else None
+    if stored is None or approval_id(stored.record, position) != id:
+        raise _not_pending(id)
+    return stored.record, position
+
+
+def _not_pending(id: str) -> ConfigError:
+    return ConfigError(f"no approval {id!r} is pending; list those that are, and use one of their ids")
 
 
 def _entry(position: int, decision: Allow | Deny) -> e.Decided:
@@ -72,3 +104,25 @@ def _entry(position: int, decision: Allow | Deny) -> e.Decided:
     except (TypeError, ValueError) as error:
         raise ConfigError(f"Allow takes arguments as a mapping of JSON values: {error}") from None
     return e.Decided(position, True, arguments, by_person=True)
+
+
+def _expiry(asked: e.Asked) -> e.Decided:
+    reason = "the approval expired, as nobody answered in time"
+    return e.Decided(asked.position, False, reason=reason, by_person=True, at=wall_time(), expired=True)
+
+
+def _check_edit(asked: e.Asked, answer: e.Decided) -> None:
+    try:
+        if answer.arguments is not None:
+            Validator(asked.schema).check(plain(answer.arguments))
+    except InvalidValue as error:
+        raise ConfigError(f"those arguments do not fit {asked.call.name}: {error}") from None
+
+
+def _fate(standing: e.Decided, answer: e.Decided) -> str:
+    if standing.expired:
+        return "has expired"
+    who = f" by {standing.by}" if standing.by else ""
+    if not standing.allowed:
+        return f"was already denied{who}"
+    return f"was already allowed otherwise{who}" if answer.allowed else f"was already allowed{who}"

@@ -1,0 +1,176 @@
+"""All that governs one run, and how it is recorded as terms and restored from them. Pure.
+
+Resuming never widens what a run may do. An option that is given again wins, and one that is not is
+restored from the record. If a restriction cannot be restored, the run is not resumed.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...agents import Agent, Chunk, ConfigError, Tool
+from ...agents._agent import fingerprint_of, providers_of
+from ...agents._base import Hook, Json, check_type, suggest
+from .._record import entries as e
+from ._hooks import ShapeHook
+from ._limits import Limits, merged
+from ._options import LIVE, OPTIONS, checked
+from ._retry import RetryHook, RetryPolicy
+from ._review import ReviewHook
+
+if TYPE_CHECKING:
+    from ..events import ToolCallEnded, ToolCallStarted
+
+_DEFAULT_POLICY = RetryPolicy()
+_AGENT_OPTIONS = frozenset(name for name, option in OPTIONS.items() if option.sets == "agent")
+_RECORDED = frozenset(name for name, option in OPTIONS.items() if option.sets != "session")
+
+OF_THE_SESSION = frozenset({"priority", "group"})
+RESTRICTIONS = OF_THE_SESSION | {name for name, option in OPTIONS.items() if option.restricts}
+EVERYTHING = _RECORDED
+"""These three are the sets of options that a run can take over from the last."""
+
+
+class Defaults(Struct, frozen=True, kw_only=True):
+    """The supervisor's settings, which a run's options are laid over."""
+
+    limits: Limits
+    retry: RetryHook
+    shape: ShapeHook | None = None
+    review: Sequence[ReviewHook] = ()
+
+
+class RunConfig(Defaults, frozen=True, kw_only=True, eq=False):
+    """Made by `config_for`. Every field but the last three follows from those."""
+
+    agent: Agent
+    accepted_only: bool = False
+    on_chunk: Hook[Chunk, object] | None = None
+    on_phase: Hook[str, object] | None = None
+    on_tool_progress: Hook["ToolCallStarted | ToolCallEnded", object] | None = None
+    given_agent: Agent
+    defaults: Defaults
+    options: Mapping[str, Any] = {}
+
+    @property
+    def policy(self) -> RetryPolicy:
+        """What bounds an outage: the run's policy, or under a retry hook the default one."""
+        return self.retry if isinstance(self.retry, RetryPolicy) else _DEFAULT_POLICY
+
+    def with_options(self, options: Mapping[str, Any]) -> "RunConfig":
+        """This under further options. Raises `ConfigError`, for a missing key too."""
+        if _RECORDED.isdisjoint(options):
+            return self
+        new = _normalised(options)
+        every = _joined(self.options, new)
+        changes = {name: value for name, value in new.items() if OPTIONS[name].sets == "run"}
+        if "limits" in new:
+            changes["limits"] = merged(self.defaults.limits, every["limits"])
+        if "review" in new:
+            changes["review"] = (*self.defaults.review, *new["review"])
+        if not _AGENT_OPTIONS.isdisjoint(new):
+            changes["agent"] = _agent_under(self.given_agent, every)
+        return replace(self, options=every, **changes)
+
+    def restored(self, terms: e.Terms, names: frozenset[str]) -> "RunConfig":
+        """This over those of a record's options that are among `names`. Raises `ConfigError`."""
+        for name in terms.live:
+            if name in names and OPTIONS[name].restricts and name not in self.options:
+                raise ConfigError(f"it was run with {name}=, which a record cannot hold; give that again")
+        recorded = {name: value for name, value in _from_json(terms.options).items() if name in names}
+        if terms.agent != self.given_agent.name:  # They were another agent's, so only restrictions apply.
+            unfit = _AGENT_OPTIONS - RESTRICTIONS
+            recorded = {name: value for name, value in recorded.items() if name not in unfit}
+        if not recorded:
+            return self
+        return config_for(self.given_agent, self.defaults).with_options(_joined(recorded, self.options))
+
+    def terms(self, *, by_hand: bool = False) -> e.Terms:
+        """What the record keeps of this."""
+        options = dict(self.options)
+        if "tools" in options:
+            options["tools"] = [_as_name(tool, self.given_agent) for tool in self.agent.tools]
+        plain, live = _as_json(options)
+        return e.Terms(self.agent.name, fingerprint_of(self.agent), plain, live, by_hand)
+
+    def for_subagent(self, agent: Agent) -> "RunConfig":
+        """A subagent is under its parent's limits and hooks, and has none of its callbacks."""
+        inherited = {name: getattr(self, name) for name in Defaults.__struct_fields__}
+        return config_for(agent, Defaults(**inherited))
+
+
+def config_for(agent: Agent, defaults: Defaults) -> RunConfig:
+    check_type("the first argument", agent, Agent)
+    inherited = {name: getattr(defaults, name) for name in Defaults.__struct_fields__}
+    return RunConfig(agent=agent, given_agent=agent, defaults=defaults, **inherited)
+
+
+def portable_options(options: Mapping[str, Any]) -> dict[str, Json]:
+    """A job's options as JSON, for another process to run it with. Raises `ConfigError` for a live one."""
+    recorded = _normalised(options)
+    plain, live = _as_json(recorded)
+    for name in (*live, *options.keys() & {"deps"}):
+        raise ConfigError(f"{name} cannot cross to another process or machine; {OPTIONS[name].elsewhere}")
+    # Only the process with the agent knows its tools. The other fields can be checked here.
+    fields = {name: recorded[name] for name in _AGENT_OPTIONS - {"tools", "tool_choice"} if name in recorded}
+    Agent(**{"model": "local"} | fields)
+    check_type("tool_choice", recorded.get("tool_choice", ""), str)
+    return plain
+
+
+def _normalised(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are recorded, checked, with `max_iterations` as one of the `limits`."""
+    result = {name: checked(options, name) for name in options if name in _RECORDED}
+    if "max_iterations" in result:
+        cap = Limits(max_iterations=result.pop("max_iterations"))
+        result["limits"] = merged(result.get("limits", Limits()), cap)
+    return result
+
+
+def _joined(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Limits join field by field. Of any other option, the one that is `over` wins."""
+    both = {**under, **over}
+    if "limits" in under and "limits" in over:
+        both["limits"] = merged(under["limits"], over["limits"])
+    return both
+
+
+def _as_json(options: Mapping[str, Any]) -> tuple[dict[str, Json], tuple[str, ...]]:
+    """The options that JSON can hold, and the names of the rest."""
+    encoded = {name: OPTIONS[name].as_json(value) for name, value in options.items()}
+    plain = {name: value for name, value in encoded.items() if value is not LIVE}
+    return plain, tuple(sorted(encoded.keys() - plain.keys()))
+
+
+def _from_json(options: Mapping[str, Json]) -> dict[str, Any]:
+    try:
+        return _normalised({name: OPTIONS[name].from_json(value) for name, value in options.items()})
+    except (KeyError, TypeError) as error:
+        raise ConfigError(f"this creche does not know one of its options ({error}); upgrade it") from None
+
+
+def _agent_under(agent: Agent, options: Mapping[str, Any]) -> Agent:
+    fields = {name: options[name] for name in _AGENT_OPTIONS if name in options}
+    if "tools" in fields:
+        fields["tools"] = [
+            _tool_named(each, agent) if isinstance(each, str) else each for each in fields["tools"]
+        ]
+    changed = attrs.evolve(agent, **fields)
+    providers_of(changed)
+    return changed
+
+
+def _tool_named(name: str, agent: Agent) -> Tool:
+    tools = {tool.name: tool for tool in agent.tools}
+    if name not in tools:
+        raise ConfigError(f"the agent {agent.name!r} has no tool {name!r}; {suggest(name, tools)}")
+    return tools[name]
+
+
+def _as_name(tool: Tool, agent: Agent) -> Tool | str:
+    """Its name, if that would find it again. Another tool of the same name might do more."""
+    is_own = any(own.name == tool.name and own.function == tool.function for own in agent.tools)
+    return tool.name if is_own else tool

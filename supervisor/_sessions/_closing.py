@@ -1,0 +1,62 @@
+"""Ending a run for good: every open call gets its result, its subagents end, and its monitor is told."""
+
+import contextlib
+
+from ...agents import Message
+from ...agents._core import NO_USAGE
+from .._errors import SessionBusy
+from .._journal import Claim, Journal, Letter
+from .._policy import Limits, shorten
+from .._record import Finished, Record, is_unfinished, state_after
+from .._record import entries as e
+
+_LONGEST_NEWS = 100_000
+
+
+async def close_calls(journal: Journal, claim: Claim, ended: e.Ended) -> None:
+    """Answer the open calls of a run that is about to end, and cancel the subagents that they run."""
+    how = "cancelled" if ended.status == "cancelled" else f"cancelled, as the run ended ({ended.reason})"
+    record = claim.record
+    for call in record.unanswered():
+        child = await _cancel_child(journal, record.key_of(call)) if call.is_delegated else None
+        usage, cost = (child.run.usage, child.run.cost) if child else (NO_USAGE, None)
+        claim.add(e.Answered(call.position, call.cut_short(how), usage, cost))
+
+
+async def end_run(journal: Journal, record: Record, ended: e.Ended, *, take_over: bool = False) -> Record:
+    """End the record's run, if it is still unfinished, with no agent at hand. Raises `SessionBusy`."""
+    claim = await journal.claim(record.id, take_over=take_over)
+    ending, outbox = None, list[Letter]()
+    try:
+        if is_unfinished(claim.record) and claim.record.run.number == record.run.number:
+            await close_calls(journal, claim, ended)
+            ending, outbox = ended, notifications(claim.record, ended, Limits())
+    finally:
+        await claim.release(ending, outbox=outbox)
+    return claim.record
+
+
+def notifications(record: Record, ended: e.Ended, limits: Limits) -> list[Letter]:
+    """The mail that an ending sends to the session named by `notify`. A pause sends none."""
+    monitor = record.terms.options.get("notify") if record.terms else None
+    if monitor is None or not isinstance(state_after(ended), Finished):
+        return []
+    if ended.status == "completed":
+        news = f"completed. Its answer:\n{record.conversation[-1].content}"
+    else:
+        news = f"ended {ended.status} ({ended.reason}). {ended.error or ''}".strip()
+    message = Message("user", shorten(f"Session {record.id} {news}", _LONGEST_NEWS))
+    hops = record.run.hops + 1
+    wake = limits.max_hops is None or hops <= limits.max_hops
+    token = record.opened.token if record.opened else record.id
+    key = f"notify:{token}:{record.run.number}:{record.run.stops}"
+    return [(monitor, e.Mailed(message, wake, key, sender=record.id, hops=hops))]
+
+
+async def _cancel_child(journal: Journal, id: str) -> Record | None:
+    if (stored := await journal.read(id)) is None:
+        return None
+    if is_unfinished(stored.record):
+        with contextlib.suppress(SessionBusy):
+            return await end_run(journal, stored.record, e.CANCELLED)
+    return stored.record

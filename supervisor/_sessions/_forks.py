@@ -1,0 +1,51 @@
+"""What a fork starts with. Pure."""
+
+import secrets
+
+from ...agents import ConfigError, Message
+from ...agents._base import check_number
+from .._policy import RESTRICTIONS
+from .._record import Record
+from .._record import entries as e
+
+
+def fork_opening(record: Record, step: int | None) -> e.Opened:
+    """The entry that makes a fork. Its token is new, and so are its calls' idempotency keys."""
+    terms = record.terms
+    if terms:
+        options = {name: value for name, value in terms.options.items() if name in RESTRICTIONS}
+        live = tuple(name for name in terms.live if name in RESTRICTIONS)
+        is_first_agent = terms.agent == record.agent
+        terms = e.Terms(record.agent, "", options if is_first_agent else {}, live, by_hand=True)
+    history = _conversation_through(record, step)
+    token = secrets.token_hex(8)
+    return e.Opened(record.agent, token, record.metadata, terms=terms, forked_from=record.id, history=history)
+
+
+def _conversation_through(record: Record, step: int | None) -> tuple[Message, ...]:
+    """The conversation up to the results of its `step`-th reply. Step 0 is the input, and `None` the end."""
+    results = [call.result or call.cut_short("interrupted") for call in record.calls.values()]
+    conversation = (*record.conversation, *results)
+    replies = [index for index, message in enumerate(conversation) if message.role == "assistant"]
+    if step is not None:
+        check_number("step", step, whole=True, zero=True)
+        if step > len(replies):
+            raise ConfigError(
+                f"session {record.id!r} has {len(replies)} steps; fork it at one of those, or at 0"
+            )
+    if step is None:
+        end = len(conversation)
+    elif step == 0:
+        end = replies[0] if replies else len(conversation)
+    else:
+        reply = replies[step - 1]
+        end = reply + 1 + len(conversation[reply].tool_calls)
+    return conversation[: min(end, _first_unpassed(record))]
+
+
+def _first_unpassed(record: Record) -> int:
+    """A text that a review is holding back must not get round it by way of a fork."""
+    held = [hold.asked.held for hold in record.holds if hold.asked]
+    indexes = [each.target for each in held if each and each.subject != "tool_result"]
+    indexes += [index for index, verdict in record.unreviewed if verdict]
+    return min(indexes, default=len(record.conversation) + len(record.calls))

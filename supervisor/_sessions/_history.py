@@ -1,0 +1,150 @@
+"""A session's history as people and programs read it, at once or as it grows."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any, Self
+
+import attrs
+import trio
+from msgspec.structs import asdict
+
+from ...agents import Message, ToolCall, Usage
+from ...agents._base import plain
+from .._errors import UnknownSession
+from .._journal import Journal, Line
+from .._record import Finished, Suspended
+from .._record import entries as e
+from ._reading import read_known
+
+_OWN_FIELDS = {
+    "message",
+    "messages",
+    "history",
+    "result",
+    "held",
+    "call",
+    "usage",
+    "cost",
+    "model",
+    "by",
+    "at",
+}
+
+
+@attrs.frozen(kw_only=True)
+class Entry:
+    """One thing that happened in a session. docs/journal-format.md lists the kinds, and more may come."""
+
+    session_id: str
+    number: int | None
+    """Its place in the record, from 0. `None` for mail, a signal or an answer that no runner has taken."""
+    at: float | None
+    """Seconds since 1970. `None` for an entry from a journal of format 1."""
+    kind: str
+    messages: tuple[Message, ...] = ()
+    """The input, the mail, the reply or the result that it brought."""
+    call: ToolCall | None = None
+    """The call that a person was asked about."""
+    model: str | None = None
+    usage: Usage | None = None
+    cost: float | None = None
+    by: str | None = None
+    """Who decided, signalled or cancelled."""
+    details: Mapping[str, Any] = attrs.field(factory=dict[str, Any], hash=False)
+    """Its other fields, as JSON."""
+
+
+def entry_of(session_id: str, line: Line) -> Entry:
+    fields = asdict(line.entry)
+    single = fields.get("message") or fields.get("result")
+    return Entry(
+        session_id=session_id,
+        number=line.number,
+        at=line.at,
+        kind=str(line.entry.__struct_config__.tag),
+        messages=(single,) if single else (*fields.get("history", ()), *fields.get("messages", ())),
+        call=fields.get("call"),
+        model=fields.get("model"),
+        usage=fields.get("usage"),
+        cost=fields.get("cost"),
+        by=fields.get("by"),
+        details=plain({name: value for name, value in fields.items() if name not in _OWN_FIELDS}),
+    )
+
+
+class Changes:
+    """Within its block, `wait` returns once a session may have changed since the last such wait."""
+
+    def __init__(self, journal: Journal, id: str, *, entries: bool = False) -> None:
+        self._subscribe = lambda: journal.subscribe(id, self._notice, entries=entries)
+        self._changed = trio.Event()
+
+    def __enter__(self) -> Self:
+        self._unsubscribe = self._subscribe()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._unsubscribe()
+
+    async def wait(self) -> None:
+        await self._changed.wait()
+        self._changed = trio.Event()
+
+    def _notice(self) -> None:
+        self._changed.set()
+
+
+class Watch:
+    """From `Sessions.watch`. It holds nothing between two entries, so it can be dropped at any time.
+
+    It can also be the subject of `async with`, as `Session.stream` is.
+    """
+
+    def __init__(self, journal: Journal, id: str, after: int, *, follow: bool) -> None:
+        self._journal = journal
+        self._id = id
+        self._after = after
+        self._follow = follow
+        self._fetched = collections.deque[Entry]()
+        self._may_be_over = True
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Entry:
+        await trio.lowlevel.checkpoint()
+        if not self._fetched:
+            await self._wait_for_entries()
+        return self._fetched.popleft()
+
+    async def _wait_for_entries(self) -> None:
+        with Changes(self._journal, self._id, entries=True) as changes:
+            while True:
+                # In this order, so that the entries of a run that ends in between are not missed.
+                is_over = self._may_be_over and not self._follow and await self._is_over()
+                await self._fetch()
+                if self._fetched:
+                    return
+                if is_over:
+                    raise StopAsyncIteration
+                await changes.wait()
+
+    async def _fetch(self) -> None:
+        lines = await self._journal.history(self._id, self._after)
+        if lines is None:
+            raise UnknownSession(self._id)
+        for line in lines:
+            if line.number is not None:
+                self._fetched.append(entry_of(self._id, line))
+                self._after = line.number
+                self._may_be_over = not isinstance(line.entry, (e.Replied, e.Started, e.Began, e.Resumed))
+
+    async def _is_over(self) -> bool:
+        standing = await read_known(self._journal, self._id)
+        return isinstance(standing.state, (Finished, Suspended)) and not standing.is_under_way

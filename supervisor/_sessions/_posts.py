@@ -1,0 +1,85 @@
+"""What callers post to a session, checked before anything is recorded."""
+
+import secrets
+from typing import Any
+
+from ...agents import ConfigError, Message
+from ...agents._base import Object, clean, dumps, loads, too_deep
+from .._errors import UnknownSession
+from .._journal import Journal
+from .._policy import Screened
+from .._record import Record
+from .._record import entries as e
+
+MAX_UNREAD = 10_000
+"""Messages that a session has not read, or signals that it has not waited for."""
+MAX_SIGNAL_BYTES = 1_000_000
+MAX_LABEL = 500
+
+
+def opening_of(agent: str, metadata: Object, terms: e.Terms | None, input: Screened) -> e.Opened:
+    """The entry that makes a session, and with some input begins its first run."""
+    return e.Opened(
+        agent,
+        secrets.token_hex(8),
+        metadata,
+        messages=input.messages,
+        terms=terms,
+        verdicts=input.verdicts,
+        digest=input.digest,
+    )
+
+
+def mail_of(message: Message, wake: bool, key: str | None) -> e.Mailed:
+    if message.role == "tool":
+        raise ConfigError("mail is from the user, the system or the assistant; a tool's result is not mail")
+    check_label("key", key)
+    return e.Mailed(message, wake, key)
+
+
+def signal_of(name: str, value: Any, key: str | None, by: str | None) -> e.Signalled:
+    if not name:
+        raise ConfigError("a signal needs the name of the Wait that it ends")
+    for what, label in (("a signal's name", name), ("key", key), ("by", by)):
+        check_label(what, label)
+    try:
+        data = dumps(value)
+        value = loads(data)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"a signal's value must be JSON: {error}") from None
+    if len(data) > MAX_SIGNAL_BYTES or too_deep([value]):
+        raise ConfigError(
+            f"a signal's value may be {MAX_SIGNAL_BYTES:,} bytes of JSON, nested 100 deep; "
+            "store the data elsewhere, and send its key"
+        )
+    return e.Signalled(name, value, by, key)
+
+
+def check_label(name: str, label: object) -> None:
+    """A short text that is stored or looked up, if it is given."""
+    if label is None:
+        return
+    if not isinstance(label, str) or len(label) > MAX_LABEL or "\0" in label or clean(label) != label:
+        raise ConfigError(f"{name} must be text of at most {MAX_LABEL} characters, not {repr(label)[:80]}")
+
+
+def check_mailbox(record: Record, post: e.Mailed | e.Signalled) -> None:
+    """Raises `ConfigError` if the session has no room for a post, or could never be woken by it."""
+    if isinstance(post, e.Signalled):
+        if len(record.signals) >= MAX_UNREAD:
+            raise ConfigError(f"session {record.id!r} has {MAX_UNREAD:,} signals that no Wait has taken")
+    elif len(record.mail) >= MAX_UNREAD:
+        raise ConfigError(
+            f"session {record.id!r} has {MAX_UNREAD:,} unread messages; run it before sending more"
+        )
+    elif post.wake and record.parent:
+        raise ConfigError(
+            f"session {record.id!r} is a subagent's, and cannot be woken; write to {record.parent!r}"
+        )
+
+
+async def check_monitor(journal: Journal, terms: e.Terms) -> None:
+    """Raises `UnknownSession` if the one that a job is to `notify` does not exist."""
+    monitor = terms.options.get("notify")
+    if monitor is not None and not any(await journal.infos([monitor])):
+        raise UnknownSession(monitor)

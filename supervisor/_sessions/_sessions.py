@@ -1,0 +1,348 @@
+"""`Sessions`: the one way to read and steer a journal's sessions. It needs no agent and no key."""
+
+import builtins
+import contextlib
+import secrets
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from typing import Any, Unpack
+
+import attrs
+import trio
+from msgspec.structs import replace
+
+from ...agents import Agent, Attachment, ConfigError, Message
+from ...agents._agent import output_of
+from ...agents._base import check_number, check_type, protected, protected_block, suggest
+from ...agents._core import Role
+from .._errors import SessionBusy, UnknownSession
+from .._journal import Filter, Journal, Line, Location, open_journal
+from .._policy import (
+    Allow,
+    Deny,
+    Input,
+    Job,
+    JobOptions,
+    check_input,
+    checked,
+    checked_id,
+    portable_options,
+)
+from .._record import (
+    STATUSES,
+    Approval,
+    Record,
+    Result,
+    SessionInfo,
+    WaitInfo,
+    Waiting,
+    approvals_of,
+    is_unfinished,
+    result_of,
+    waits_of,
+)
+from .._record import entries as e
+from .._time import wall_time
+from ._approvals import questions_of, record_decision, still_open
+from ._closing import end_run
+from ._forks import fork_opening
+from ._history import Changes, Entry, Watch, entry_of
+from ._host import Host
+from ._posts import check_label, check_mailbox, check_monitor, mail_of, opening_of, signal_of
+from ._reading import Standing, read_below, read_known, root_of, standing_of
+
+MAX_PAGE = 10_000
+
+_RUNNER_CHECK = 0.5  # Seconds between looks at whether the runner of a session being cancelled has died.
+
+
+class Sessions:
+    """Made by `open_sessions`, or found at `supervisor.sessions`.
+
+    A method that is given an id which the journal does not know raises `UnknownSession`, unless it says
+    otherwise. One that changes a session returns once the change is recorded; on an error, nothing is.
+    """
+
+    def __init__(self, journal: Journal, host: Host) -> None:
+        self._journal = journal
+        self._host = host
+
+    # Reading.
+
+    async def get(self, id: str | int) -> SessionInfo | None:
+        """How a session stands, or `None` if it is unknown."""
+        (info,) = await self.get_many([id])
+        return info
+
+    async def get_many(self, ids: Iterable[str | int]) -> builtins.list[SessionInfo | None]:
+        """As `get` for each, at far less cost."""
+        await trio.lowlevel.checkpoint()
+        infos = await self._journal.infos([checked_id(id) for id in ids])
+        current = await self._with_current_waits([info for info in infos if info])
+        by_id = {info.id: info for info in current}
+        return [by_id[info.id] if info else None for info in infos]
+
+    async def list(
+        self,
+        *,
+        status: str | None = None,
+        agent: str | None = None,
+        group: str | None = None,
+        reason: str | None = None,
+        parent: str | None = None,
+        prefix: str | None = None,
+        created_before: float | None = None,
+        created_after: float | None = None,
+        newest_first: bool = False,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> builtins.list[SessionInfo]:
+        """A page of sessions, in the order of their ids. For the next page, give the last id as `after`."""
+        if status is not None and status not in STATUSES:
+            raise ConfigError(f"there is no status {status!r}; {suggest(str(status), STATUSES)}")
+        check_number("limit", limit, whole=True)
+        if limit > MAX_PAGE:
+            raise ConfigError(f"a page holds at most {MAX_PAGE:,} sessions; ask for the rest with after=")
+        texts = {"agent": agent, "group": group, "reason": reason, "parent": parent, "prefix": prefix}
+        for name, text in {**texts, "after": after}.items():
+            check_label(name, text)
+        filter = Filter(status=status, created_before=created_before, created_after=created_after, **texts)
+        await trio.lowlevel.checkpoint()
+        page = await self._journal.list(filter, after=after, limit=limit, newest_first=newest_first)
+        return await self._with_current_waits(page)
+
+    async def counts(self, *, agent: str | None = None, group: str | None = None) -> dict[str, int]:
+        """How many sessions there are of each status that has any."""
+        check_label("agent", agent)
+        check_label("group", group)
+        await trio.lowlevel.checkpoint()
+        return dict(await self._journal.counts(agent=agent, group=group))
+
+    async def record(self, id: str | int) -> builtins.list[Entry]:
+        """All that has happened in a session, oldest first."""
+        await trio.lowlevel.checkpoint()
+        id = checked_id(id)
+        lines = await self._journal.history(id)
+        if lines is None:
+            raise UnknownSession(id)
+        return [entry_of(id, line) for line in lines]
+
+    def watch(self, id: str | int, after: int | None = None, *, follow: bool = False) -> Watch:
+        """The entries numbered above `after`, as they are recorded, for `async for`.
+
+        It goes on through waits, and stops when the run has ended. With `follow` it never stops.
+        """
+        if after is not None:
+            check_number("after", after, whole=True, zero=True)
+        return Watch(self._journal, checked_id(id), -1 if after is None else after, follow=follow)
+
+    async def result(self, id: str | int, *, agent: Agent | None = None) -> Result:
+        """Wait until the session's run has ended, in whichever process. It waits through waits.
+
+        A typed output is an instance of its type if this process has imported that, or `agent` is given.
+        """
+        await trio.lowlevel.checkpoint()
+        id = checked_id(id)
+        with Changes(self._journal, id) as changes:
+            while True:
+                standing = await read_known(self._journal, id)
+                has_ended = standing.record.run.ended and not isinstance(standing.state, Waiting)
+                if has_ended and not standing.is_under_way:
+                    return self._result_of(standing, agent)
+                await changes.wait()
+
+    async def results(
+        self, ids: Iterable[str | int], *, agent: Agent | None = None
+    ) -> builtins.list[Result | None]:
+        """Each session's result as it stands, with no waiting. One that is running counts as suspended.
+
+        It is `None` for a session that is unknown.
+        """
+        await trio.lowlevel.checkpoint()
+        found = await self._journal.read_many([checked_id(id) for id in ids])
+        standings = [await standing_of(self._journal, each) if each else None for each in found]
+        return [self._result_of(standing, agent) if standing else None for standing in standings]
+
+    async def approvals(self, *, limit: int | None = None) -> builtins.list[Approval]:
+        """The calls and texts that wait for a person, oldest first."""
+        await trio.lowlevel.checkpoint()
+        return await still_open(self._journal, approvals_of, limit)
+
+    async def questions(self, *, limit: int | None = None) -> builtins.list[WaitInfo]:
+        """The waits that have a `prompt`, oldest first. Answer one with `signal(session_id, name, value)`."""
+        await trio.lowlevel.checkpoint()
+        return await still_open(self._journal, questions_of, limit)
+
+    # Steering.
+
+    @protected
+    async def submit(
+        self, agent: Agent | str, input: Input, *, delay: float = 0, **options: Unpack[JobOptions]
+    ) -> str:
+        """Record a job for whichever supervisor has the agent of that name, and return its id.
+
+        It is queued until then, and for at least `delay` seconds. Its options must be JSON. The same id
+        and input again changes nothing.
+        """
+        name = agent.name if isinstance(agent, Agent) else agent
+        if not isinstance(name, str) or not name:  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise ConfigError(f"the first argument must be an agent's name, not {agent!r}")
+        check_label("an agent's name", name)
+        check_number("delay", delay, zero=True)
+        job = Job(input, **options)
+        if not job.input:
+            raise ConfigError("a job needs some input")
+        terms = e.Terms(name, options=portable_options(job.options))
+        id = checked(job.options, "id") or secrets.token_hex(8)
+        metadata = checked(job.options, "metadata", {})
+        await trio.lowlevel.checkpoint()
+        known = await self._journal.read(id) if job.id is not None else None
+        if known is None:
+            await check_monitor(self._journal, terms)
+            opened = opening_of(name, metadata, terms, await self._host.screen(job.input, id, metadata))
+            opened = replace(opened, not_before=wall_time() + min(delay, 1e300) if delay else None)
+            opened = self._host.place(opened)
+            if await self._journal.post(id, opened) != opened:
+                known = await self._journal.read(id)
+        if known:
+            check_input(known.record, job.input)
+        await self._host.nudge(id)
+        return id
+
+    @protected
+    async def send(
+        self,
+        id: str | int,
+        text: str,
+        *,
+        wake: bool = False,
+        key: str | None = None,
+        role: Role = "user",
+        attachments: Iterable[Attachment] = (),
+    ) -> None:
+        """Record mail, which the session reads before its next model call.
+
+        With `wake`, a session that has no run under way starts one. Two sends with one `key` are one.
+        """
+        check_type("wake", wake, bool)
+        mail = mail_of(Message(role, text, attachments=tuple(attachments)), wake, key)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        record = await self._read(id)
+        check_mailbox(record, mail)
+        (screened,) = (await self._host.screen((mail.message,), record.id, record.metadata)).as_mail()
+        await self._journal.post(record.id, replace(mail, message=screened.message, verdict=screened.verdict))
+        if wake:
+            await self._host.nudge(record.id)
+        await trio.lowlevel.cancel_shielded_checkpoint()
+
+    @protected
+    async def signal(
+        self, id: str | int, name: str, value: Any = None, *, key: str | None = None, by: str | None = None
+    ) -> None:
+        """End the session's `Wait` of this name, with `value` as its result. An early one is kept for it.
+
+        If it is one of the session's subagents that waits, that one gets it. Two with one `key` are one.
+        """
+        signal = signal_of(name, value, key, by)
+        await trio.lowlevel.checkpoint()
+        record = await self._read(id)
+        waits = waits_of(record, await read_below(self._journal, record))
+        waiting = (wait.session_id for wait in waits if wait.kind == "signal" and wait.name == name)
+        check_mailbox(record, signal)
+        await self._journal.post(next(waiting, record.id), signal)
+        await self._host.nudge(await root_of(self._journal, record))
+
+    @protected
+    async def decide(self, id: str, decision: Allow | Deny, *, by: str | None = None) -> Entry:
+        """Answer an approval, and return the answer that stands, with who gave it and when.
+
+        The same answer again changes nothing. A different one, or a late one, raises `AlreadyDecided`.
+        """
+        check_label("by", by)
+        await trio.lowlevel.checkpoint()
+        record, standing = await record_decision(self._journal, id, decision, by)
+        await self._host.nudge(await root_of(self._journal, record))
+        return entry_of(record.id, Line(None, standing.at, standing))
+
+    @protected
+    async def cancel(self, id: str | int, *, by: str | None = None) -> None:
+        """End the unfinished run for good, and wait until it has ended. If there is none, do nothing."""
+        check_label("by", by)
+        await trio.lowlevel.checkpoint()
+        record = await self._read(id)
+        if not is_unfinished(record):
+            return
+        number = record.run.number
+        with Changes(self._journal, record.id) as changes:
+            if not record.run.cancelling:
+                await self._journal.post(record.id, e.Cancel(number, by))
+            await self._host.nudge(await root_of(self._journal, record))
+            while await self._is_left_to_its_runner(record.id, number):
+                with trio.move_on_after(_RUNNER_CHECK):
+                    await changes.wait()
+
+    @protected
+    async def forget(self, id: str | int) -> None:
+        """Delete a session, if there is one, and its subagents. Raises `SessionBusy` while it runs."""
+        await trio.lowlevel.checkpoint()
+        id = checked_id(id)
+        await self._journal.forget(id)
+        await self._host.nudge(id)
+
+    @protected
+    async def fork(self, id: str | int, *, step: int | None = None, new_id: str | int | None = None) -> str:
+        """Make an idle session with this one's conversation up to the end of a step, and return its id.
+
+        Steps count the model's replies from 1. No recorded call runs again, and restrictions carry over.
+        """
+        fork_id = secrets.token_hex(8) if new_id is None else checked_id(new_id)
+        await trio.lowlevel.checkpoint()
+        record = await self._read(id)
+        opened = fork_opening(record, step)
+        if await self._journal.read(fork_id) or await self._journal.post(fork_id, opened) != opened:
+            raise ConfigError(f"session {fork_id!r} already exists; give the fork another new_id")
+        return fork_id
+
+    async def _read(self, id: str | int) -> Record:
+        id = checked_id(id)
+        stored = await self._journal.read(id)
+        if stored is None:
+            raise UnknownSession(id)
+        return stored.record
+
+    async def _is_left_to_its_runner(self, id: str, number: int) -> bool:
+        """End a run whose cancelling has been posted, unless a runner has it, and so will."""
+        stored = await self._journal.read(id)
+        if stored is None or stored.record.run.number != number or not is_unfinished(stored.record):
+            return False
+        if not stored.claimed:
+            with contextlib.suppress(SessionBusy):
+                await end_run(self._journal, stored.record, e.CANCELLED)
+                return False
+        return True
+
+    async def _with_current_waits(self, infos: Sequence[SessionInfo]) -> builtins.list[SessionInfo]:
+        """The index says what a session waited for when it paused. Some of that may have come since."""
+        waiting = [info.id for info in infos if info.status == "waiting"]
+        waits: dict[str, tuple[WaitInfo, ...]] = {}
+        for stored in filter(None, await self._journal.read_many(waiting) if waiting else ()):
+            waits[stored.record.id] = waits_of(stored.record, await read_below(self._journal, stored.record))
+        return [attrs.evolve(info, waits=waits[info.id]) if info.id in waits else info for info in infos]
+
+    def _result_of(self, standing: Standing, agent: Agent | None) -> Result:
+        agent = agent or self._host.agents.get(standing.record.agent)
+        return result_of(standing.record, shape=output_of(agent) if agent else None, below=standing.below)
+
+
+@protected_block
+async def open_sessions(
+    journal: Location, *, create: bool = True, read_only: bool = False
+) -> AsyncGenerator[Sessions]:
+    """The sessions in a journal, for the length of the block. Any number of processes can do this at once.
+
+    Without `create`, a journal that does not exist is a `JournalError`. With `read_only` it must exist,
+    nothing can be changed, and one of an older format is read as it is.
+    """
+    if journal is None:  # pyright: ignore[reportUnnecessaryComparison]
+        raise ConfigError("open_sessions takes a journal: a path or a postgresql:// URL")
+    async with open_journal(journal, create=create and not read_only, read_only=read_only) as opened:
+        yield Sessions(opened, Host())
