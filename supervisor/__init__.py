@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from . import events
-    from ._errors import Closed, JournalError, RunError, SessionBusy
+    from ._errors import AlreadyDecided, Closed, JournalError, SessionBusy, UnknownSession
     from ._fleet import Session, Supervisor, open_supervisor
     from ._fleet._chains import Chain, ConversationalChain, SequentialChain
     from ._fleet._statistics import GateStatistics, Statistics
@@ -24,17 +24,22 @@ if TYPE_CHECKING:
         RateLimit,
         Retry,
         RetryPolicy,
+        Review,
+        Revise,
+        Rewrite,
         Rules,
     )
-    from ._pools import AsyncioPool, AsyncioSession, Pool, PoolSession
-    from ._record import Approval, Result
-    from ._run import subagent
+    from ._pools import AsyncioPool, AsyncioSession, AsyncioSessions, Pool, PoolSession, PoolSessions
+    from ._record import Approval, Result, RunError, SessionInfo, WaitInfo
+    from ._run import handoff, mail_tool, subagent
+    from ._sessions import Entry, Sessions, open_sessions
 else:
     # Those that most programs need come first. The pools come last, since asyncio is slow to import.
     _MODULES = (
         "_errors",
         "_record",
         "_policy",
+        "_sessions",
         "_run",
         "_fleet",
         "_fleet._statistics",
@@ -57,15 +62,18 @@ else:
 
 __all__ = [
     "Allow",
+    "AlreadyDecided",
     "Approval",
     "Ask",
     "AsyncioPool",
     "AsyncioSession",
+    "AsyncioSessions",
     "Budget",
     "Chain",
     "Closed",
     "ConversationalChain",
     "Deny",
+    "Entry",
     "Failure",
     "GateStatistics",
     "GiveUp",
@@ -76,19 +84,30 @@ __all__ = [
     "PermissionRequest",
     "Pool",
     "PoolSession",
+    "PoolSessions",
     "Price",
     "RateLimit",
     "Result",
     "Retry",
     "RetryPolicy",
+    "Review",
+    "Revise",
+    "Rewrite",
     "Rules",
     "RunError",
     "SequentialChain",
     "Session",
     "SessionBusy",
+    "SessionInfo",
+    "Sessions",
     "Statistics",
     "Supervisor",
+    "UnknownSession",
+    "WaitInfo",
     "events",
+    "handoff",
+    "mail_tool",
+    "open_sessions",
     "open_supervisor",
     "subagent",
 ]

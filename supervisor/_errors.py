@@ -26,6 +26,10 @@ class AlreadyDecided(ConfigError):
     """An approval has another answer, or has expired."""
 
 
+class CannotResume(ConfigError):
+    """This process could not keep to what a session's record says, and so has left it as it was."""
+
+
 class SessionBusy(CrecheError):
     """The session has another runner, in this process or in another."""
 

@@ -4,6 +4,8 @@ import time
 
 import trio
 
+_LONGEST_SLEEP = 60
+
 _offset = trio.lowlevel.RunVar[float | None]("creche.wall_offset", None)
 
 
@@ -17,3 +19,11 @@ def wall_time() -> float:
         offset = round(time.time() - clock.current_time())  # Whole, so that it adds no rounding error.
         _offset.set(offset)
     return offset + clock.current_time()
+
+
+async def sleep_until(when: float) -> None:
+    """Sleep toward a time of day. It may return early, since that clock can be set or the machine sleep."""
+    seconds = max(0, when - wall_time())
+    is_virtual = hasattr(trio.lowlevel.current_clock(), "jump")
+    # A time of day is a large float, so a virtual clock could stop just short of it for ever.
+    await trio.sleep(max(seconds, 1e-6 if seconds else 0) if is_virtual else min(seconds, _LONGEST_SLEEP))

@@ -2,8 +2,9 @@
 
 from ._fleet import Fleet
 from ._map import Jobs, check_jobs, open_results
+from ._open import open_supervisor
 from ._session import Session
-from ._supervisor import Supervisor, open_supervisor
+from ._supervisor import Supervisor
 
 __all__ = [
     "Fleet",

@@ -1,32 +1,29 @@
-"""What a supervisor's sessions share, and the one way in: at most one runner for each session."""
+"""The one way into a run, so that each session has at most one runner in this process.
 
-from __future__ import annotations
+A session is `live` from the moment that it is enrolled until its claim ends. Its runner's listeners may
+go on a little longer, and closing waits for those too.
+"""
 
 import contextlib
 import math
-from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import attrs
 import trio
 
-from ...agents import CrecheError
-from ...agents._agent import output_of
+from ...agents import Agent, CrecheError
 from ...agents._base import Hook, protected
 from .._capacity import Gates, Ledger, Slots
 from .._errors import Closed, SessionBusy
 from .._journal import Journal
 from .._log import warn
 from .._policy import PermissionHook, RunConfig, RunRequest, check_input
-from .._record import Result, result_of
+from .._record import Result
 from .._record import entries as e
-from .._run import Runner, SessionState
-from .._sessions import awaits_people
+from .._run import Opening, RunContext, Runner, Services, SessionState
+from .._sessions import read_standing
 from ._parking import Parking
-
-if TYPE_CHECKING:
-    from .._run._stream import EventStream
-    from ..events import Event
 
 
 class Fleet:
@@ -40,186 +37,214 @@ class Fleet:
         max_sessions: int,
         max_queued: int,
         permission: Sequence[PermissionHook],
-        on_event: Sequence[Hook[Event, object]],
+        on_event: Sequence[Hook[Any, object]],
+        agents: Mapping[str, Agent],
+        lease: float | None,
     ) -> None:
-        self.nursery, self.journal, self.gates, self.ledger = nursery, journal, gates, ledger
-        self.permission, self.on_event = permission, on_event
-        self.max_sessions, self.max_queued = max_sessions, max_queued
-        self.slots, self.places = Slots(max_sessions), Slots(max_sessions + max_queued)
-        """A session needs a place to be queued, and then a slot to run."""
+        self.nursery = nursery
+        self.journal = journal
+        self.gates = gates
+        self.ledger = ledger
+        self.max_sessions = max_sessions
+        self.max_queued = max_queued
+        self.services = Services(
+            journal=journal,
+            gates=gates,
+            ledger=ledger,
+            queue_permits=Slots(max_sessions + max_queued),
+            run_permits=Slots(max_sessions),
+            permission=permission,
+            on_event=on_event,
+            agents=agents,
+            lease=lease,
+            run_child=self._run_child,
+        )
         self.live: dict[str, Runner] = {}
-        self.parking = Parking()
-        self.streams: dict[str, list[EventStream]] = {}
-        self.closed = self.is_over = False
-        """It is closed once it takes no more work, and over once its block has ended."""
-        self.lease: float | None = None
-        """In a cluster's worker, the seconds for which a claim is trusted. Temporal picks the runners."""
-        self._unfinished: set[Runner] = set()  # The live ones, and those whose listeners are still at work.
-        journal.watch(self._on_post, self.parking.by_asker)
+        self.parking = Parking(nursery, journal, self._resume_soon)
+        self.is_closed = False
+        """Whether it takes no more work."""
+        self.is_over = False
+        """Whether its block has ended."""
+        self._unfinished: set[Runner] = set()
+
+    # Running sessions.
 
     @protected
-    async def run(
-        self, session: SessionState, plan: RunConfig, opening: RunRequest, parent: Runner | None = None
-    ) -> Result:
-        """Run a session in this task until it ends or pauses, unless its last result stands."""
-        if not parent and opening.kind != "resume":
+    async def run(self, opening: Opening, on_recorded: Callable[[], None] | None = None) -> Result:
+        """Run a session in this task until it ends or pauses, unless its last result stands.
+
+        If it is running already, this waits for that run where the request allows it, and otherwise
+        raises `SessionBusy`. `on_recorded` is called once a run that this opened is on disk.
+        """
+        if opening.parent is None and opening.request.kind != "due":
             self.check_open()
-        if result := await self._standing_result(session, plan, opening, parent):
+        if result := await self._standing_result(opening):
             return result
-        while runner := self._runner_to_join(session, opening):
+        while runner := self._runner_to_join(opening):
             await runner.done.wait()
             if runner.result:
-                session.record = runner.record
-                is_as_wanted = runner.result.index == session.index
-                return runner.result if is_as_wanted else attrs.evolve(runner.result, index=session.index)
-        return await self._execute(self._enrol(session, plan, opening, parent))
+                return self._shared_result(opening, runner, runner.result)
+        return await self._execute(self._enrol(opening), on_recorded)
 
     @protected
-    async def spawn(self, session: SessionState, plan: RunConfig, opening: RunRequest) -> Result | None:
+    async def spawn(self, opening: Opening) -> Result | None:
         """As `run`, in a task of its own. It returns once the run is recorded, or with a standing result."""
 
         @protected
         async def run(task_status: trio.TaskStatus[Result | None]) -> None:
             result = None
-            if not self._runner_to_join(session, opening):
-                result = await self._execute(self._enrol(session, plan, opening, None), task_status)
+            if not self._runner_to_join(opening):
+                result = await self._execute(self._enrol(opening), lambda: task_status.started(None))
             with contextlib.suppress(RuntimeError):  # It has said that it started.
                 task_status.started(result)
 
         self.check_open()
-        return await self._standing_result(session, plan, opening, None) or await self.nursery.start(run)
+        return await self._standing_result(opening) or await self.nursery.start(run)
 
-    async def wake(self, id: str) -> None:
-        """Resume the parked session that waits on session `id`, if it has all its answers."""
-        if parked := self.parking.by_asker.get(id):
-            session, plan, context, _ = parked
-            record = await self.journal.read(session.id)
-            if record and await awaits_people(self.journal, record):
-                return
-            if self.parking.by_asker.get(id) is not parked or self.closed or session.id in self.live:
-                return
-            self.parking.remove(session.id)
-            # Otherwise another process has resumed, cancelled or forgotten it.
-            if record and record.run.ended and record.run.ended.status == "waiting":
-                runner = self._enrol(session, plan, RunRequest("resume"), None)
-                context.run(self.nursery.start_soon, self._resume, runner)
+    @protected
+    async def adopt(self, opening: Opening, on_recorded: Callable[[], None]) -> Result:
+        """Run a session that has just been read and found due. Raises `SessionBusy` if it is live."""
+        if opening.session.id in self.live:
+            raise SessionBusy(f"session {opening.session.id!r} is already running")
+        return await self._execute(self._enrol(opening), on_recorded)
 
-    def let_go(self, runner: Runner) -> None:
-        """The runner's claim has ended, so the session is free for another."""
-        if self.live.get(runner.id) is runner:
-            del self.live[runner.id]
-            for stream in self.streams.get(runner.id, ()):
-                stream.end(runner.result)
-            if runner.result:
-                self._note(runner.session, runner.plan, runner.opening, runner.parent, runner.result)
-            self._on_post(runner.id)  # An answer may have come meanwhile, or a parent may wait for this.
+    async def hand_over(self, id: str, grace: float) -> None:
+        """Suspend a live session at the end of its step, or after `grace` seconds, and wait for that."""
+        if runner := self.live.get(id):
+            runner.end_after_step()
+            with trio.move_on_after(grace):
+                await runner.done.wait()
+            runner.end_now(e.SUSPENDED)
+            await runner.done.wait()
+
+    # Closing.
 
     def check_open(self) -> None:
-        if self.closed:
+        if self.is_closed:
             raise Closed("this supervisor takes no more work: it was drained, or its block has ended")
 
+    def close(self) -> None:
+        """Take no more work, and resume no parked session."""
+        self.is_closed = True
+        self.parking.close()
+
     async def wait_idle(self) -> None:
-        while self._unfinished:
+        while self._unfinished or self.parking.is_looking:
+            await self.parking.wait_looked()
             for runner in list(self._unfinished):
                 await runner.done.wait()
 
     @protected
     async def drain(self, timeout: float | None) -> None:
-        self.closed = True
+        self.close()
         with trio.move_on_after(math.inf if timeout is None else timeout):
             await self.wait_idle()
         self.suspend_all()
         await self.wait_idle()
 
     def suspend_all(self) -> None:
-        self.closed = True
+        self.close()
         for runner in self._unfinished:
-            if not runner.parent:
+            if runner.opening.parent is None:
                 runner.end_now(e.SUSPENDED)
 
-    async def _standing_result(
-        self, session: SessionState, plan: RunConfig, opening: RunRequest, parent: Runner | None
-    ) -> Result | None:
-        """The session's last result, if there is nothing to do. This needs no claim, and writes nothing."""
-        if session.is_new or session.id in self.live or opening.adds_input:
-            return None
-        record = await self.journal.read(session.id)
-        if not (record and record.run.number):
-            return None
-        if opening.entries(record) is None or await awaits_people(self.journal, record):
-            session.record = record
-            result = result_of(record, output=output_of(plan.agent), index=session.index)
-            if result.status != "waiting" or session.id not in self.parking.by_asker:  # It keeps its options.
-                self._note(session, plan, opening, parent, result)
-                if not parent:
-                    self._on_post(session.id)
-            return result
-        return None
+    async def _run_child(
+        self, session: SessionState, config: RunConfig, request: RunRequest, parent: RunContext
+    ) -> Result:
+        return await self.run(Opening(session, config, request, parent))
 
-    def _runner_to_join(self, session: SessionState, opening: RunRequest) -> Runner | None:
+    async def _standing_result(self, opening: Opening) -> Result | None:
+        """The result that the record has, if there is nothing to do. It needs no claim, and writes nothing."""
+        session, request = opening.session, opening.request
+        if session.is_new or request.adds_input:
+            return None
         if runner := self.live.get(session.id):
-            if not opening.joins(runner.opening):
-                raise SessionBusy(
-                    f"session {session.id!r} is already running; wait for its result, or send() it mail"
-                )
-            if record := runner.session.record:
-                check_input(record, opening.messages)
-                session.record = record
+            record = runner.opening.session.record
+            return opening.earlier_result(record, self.services) if record else None
+        standing = await read_standing(self.journal, session.id)
+        if standing is None or not standing.record.run.number:
+            return None
+        if request.start_on(standing.record) and not standing.is_blocked:
+            return None
+        session.record = standing.record
+        result = opening.standing_result(standing.record, standing.below, self.services)
+        if result.status == "waiting" and session.id not in self.parking:  # It keeps its first options.
+            self._park(opening, opening.config)
+        return result
+
+    def _runner_to_join(self, opening: Opening) -> Runner | None:
+        session = opening.session
+        runner = self.live.get(session.id)
+        if runner is None:
+            return None
+        if not opening.request.joins(runner.opening.request):
+            raise SessionBusy(
+                f"session {session.id!r} is already running; wait for its result, or send() it mail"
+            )
+        if record := runner.opening.session.record:
+            check_input(record, opening.request.messages)
+            session.record = record
         return runner
 
-    def _enrol(
-        self, session: SessionState, plan: RunConfig, opening: RunRequest, parent: Runner | None
-    ) -> Runner:
-        self.live[session.id] = runner = Runner(self, session, plan, opening, parent)
+    def _shared_result(self, opening: Opening, runner: Runner, result: Result) -> Result:
+        """The result of a run that `opening` has joined, as its own caller should see it."""
+        opening.session.record = runner.run.record
+        if earlier := opening.earlier_result(runner.run.record, self.services):
+            return earlier
+        index = opening.session.index
+        return result if result.index == index else attrs.evolve(result, index=index)
+
+    def _enrol(self, opening: Opening) -> Runner:
+        runner = Runner(opening, self.services, self._let_go)
+        self.live[runner.id] = runner
         self._unfinished.add(runner)
         return runner
 
-    async def _execute(
-        self, runner: Runner, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
-    ) -> Result:
+    async def _execute(self, runner: Runner, on_recorded: Callable[[], None] | None = None) -> Result:
         try:
-            return await runner.execute(task_status)
+            if runner.opening.parent is None and runner.opening.request.kind != "due":
+                await runner.wait_for_queue_permit()
+                if not runner.is_cancelled:  # A cancel goes on, to be recorded.
+                    self.check_open()
+            return await runner.execute(on_recorded)
         finally:
-            self.let_go(runner)
+            runner.release_permits()
+            self._let_go(runner)
             self._unfinished.remove(runner)
             runner.done.set()
 
+    def _let_go(self, runner: Runner) -> None:
+        """The runner's claim has ended, so the session is free for another."""
+        if self.live.get(runner.id) is not runner:
+            return
+        del self.live[runner.id]
+        for stream in self.services.streams.get(runner.id, ()):
+            stream.end(runner.result)
+        if runner.result is None:  # It never opened a run, and a look that found it live has passed it by.
+            self.parking.look_soon(runner.id)
+            return
+        self.parking.remove(runner.id)
+        is_woken = runner.run.record.is_woken and runner.result.reason not in ("suspended", "journal")
+        if runner.result.status == "waiting" or is_woken:
+            self._park(runner.opening, runner.run.config)
+
+    def _park(self, opening: Opening, config: RunConfig) -> None:
+        """Unless its parent, its caller, the scheduler or Temporal will go on with it."""
+        is_others = opening.parent or opening.request.kind == "step" or opening.is_adopted
+        if not (is_others or self.services.lease):
+            self.parking.add(opening.session, config)
+
+    def _resume_soon(self, session: SessionState, config: RunConfig) -> None:
+        """Enrol a parked session now, and run it in a task of its own."""
+        if session.id not in self.live:
+            self.parking.remove(session.id)
+            self.nursery.start_soon(self._resume, self._enrol(Opening(session, config, RunRequest("due"))))
+
     @protected
     async def _resume(self, runner: Runner) -> None:
-        with _logged(runner.id), contextlib.suppress(SessionBusy):  # Another process got there first.
+        try:
             await self._execute(runner)
-
-    def _note(
-        self,
-        session: SessionState,
-        plan: RunConfig,
-        opening: RunRequest,
-        parent: Runner | None,
-        result: Result,
-    ) -> None:
-        """Park the session if it waits, unless its parent, its caller or Temporal will resume it."""
-        if result.status == "waiting" and not (parent or opening.kind == "step" or self.lease):
-            self.parking.add(session, plan, result)
-        else:
-            self.parking.remove(session.id)
-
-    def _on_post(self, id: str) -> None:
-        @protected
-        async def wake() -> None:
-            with _logged(id):
-                await self.wake(id)
-
-        record = (runner := self.live.get(id)) and runner.session.record
-        if runner and record and record.run.cancelling and record.run.ended is None:
-            runner.end_now(e.CANCELLED)
-        elif id in self.parking.by_asker and not self.closed:
-            self.nursery.start_soon(wake)
-
-
-@contextlib.contextmanager
-def _logged(id: str) -> Generator[None]:
-    """For work that has no caller to raise to."""
-    try:
-        yield
-    except CrecheError as error:
-        warn("session.not_resumed", session_id=id, error=str(error))
+        except SessionBusy:  # Another process got there first.
+            pass
+        except CrecheError as error:
+            warn("session.not_resumed", session_id=runner.id, error=str(error))

@@ -37,11 +37,15 @@ class Results:
     """
 
     def __init__(self, run: RunJob, window: int) -> None:
-        self._run, self._window = run, window
+        self._run = run
+        self._window = window
         self._ready = collections.deque[Result]()
-        self._started = self._delivered = 0
-        self._feeding, self._error = True, None
-        self._feeder, self._readers = trio.lowlevel.ParkingLot(), trio.lowlevel.ParkingLot()
+        self._started = 0
+        self._delivered = 0
+        self._feeding = True
+        self._error: Exception | None = None
+        self._feeder = trio.lowlevel.ParkingLot()
+        self._readers = trio.lowlevel.ParkingLot()
 
     def __aiter__(self) -> Self:
         return self

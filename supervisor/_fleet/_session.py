@@ -1,34 +1,35 @@
 """A handle on one session."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 import attrs
 import trio
 
-from ...agents import ConfigError, Message, Step, Usage
-from ...agents._agent import output_of
+from ...agents import Attachment, ConfigError, Message, Step, Usage
 from ...agents._base import protected, protected_block
 from ...agents._core import Role
-from .._errors import JournalError, RunError, SessionBusy
-from .._policy import RUN_OPTIONS, Input, RunConfig, RunOptions, RunRequest, given, mail_of, messages_of
-from .._record import Record, Result, result_of
+from .._errors import JournalError, SessionBusy
+from .._policy import RUN_OPTIONS, Input, RunConfig, RunOptions, RunRequest, given, messages_of
+from .._record import Active, Below, Record, Result, RunError, is_unfinished, result_of
 from .._record import entries as e
-from .._run import SessionState
+from .._run import Opening, SessionState, shape_of
+from .._sessions import Changes, Standing, post_mail, read_known
 from ._fleet import Fleet
 
 if TYPE_CHECKING:
     from ..events import Event
 
-MAX_MAIL = 10_000
-_POLL = 0.5
+_RUNNER_CHECK = 0.5  # Seconds between looks at whether a runner in another process has died.
 
 
 class Session:
     """A conversation and its mailbox. It holds a task only while it runs."""
 
-    def __init__(self, fleet: Fleet, state: SessionState, plan: RunConfig) -> None:
-        self._fleet, self._state, self._plan = fleet, state, plan
+    def __init__(self, fleet: Fleet, state: SessionState, config: RunConfig) -> None:
+        self._fleet = fleet
+        self._state = state
+        self._config = config
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}>"
@@ -40,23 +41,31 @@ class Session:
     @property
     def conversation(self) -> list[Message]:
         """A copy, as this process last saw it. Mail joins it when it is read."""
-        return list(record.conversation) if (record := self._record) else []
-
-    @property
-    def _record(self) -> Record | None:
-        runner = self._fleet.live.get(self.id)
-        return (runner and runner.session.record) or self._state.record
+        record = self._last_seen()
+        return list(record.conversation) if record else []
 
     @protected
-    async def send(self, text: str, role: Role = "user") -> None:
-        """Record mail, which is read before the next model call. It never starts an idle session."""
-        mail, record = mail_of(text, role), self._record
-        if record and len(record.mail) >= MAX_MAIL:
-            raise ConfigError(
-                f"session {self.id!r} has {MAX_MAIL:,} unread messages; run it before sending more"
-            )
+    async def send(
+        self,
+        text: str,
+        role: Role = "user",
+        *,
+        wake: bool = False,
+        key: str | None = None,
+        attachments: Iterable[Attachment] = (),
+    ) -> None:
+        """Record mail, which is read before the next model call.
+
+        With `wake`, an idle session starts a run, for which `result` waits. Two sends with one `key` are one.
+        """
+        fleet, state = self._fleet, self._state
+        config = state.config or self._config
+        message = Message(role, text, attachments=tuple(attachments))
         await trio.lowlevel.checkpoint_if_cancelled()
-        await self._fleet.journal.post(self.id, mail)
+        record = self._last_seen() or (await self._read()).record
+        await post_mail(fleet.journal, record, message, wake, key, config.review, state.deps)
+        if wake and self.id not in fleet.live and self.id not in fleet.parking:
+            fleet.parking.add(state, config)
         await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def run(
@@ -67,9 +76,9 @@ class Session:
         With no text it reads its mail or goes on where it stopped; a cancelled run does so only with
         `rerun`. If the caller is cancelled, the session is suspended.
         """
-        plan, opening = self._plan_for(options), RunRequest("say", messages_of(text), rerun)
+        opening = self._opening(RunRequest("say", messages_of(text), rerun), options)
         await trio.lowlevel.checkpoint()
-        return await self._fleet.run(self._state, plan, opening)
+        return await self._fleet.run(opening)
 
     @protected_block
     async def stream(
@@ -79,14 +88,15 @@ class Session:
 
         Leaving the block stops the listening, not the run.
         """
-        from .._run._stream import EventStream
+        from ._stream import EventStream
 
-        plan, opening = self._plan_for(options), RunRequest("say", messages_of(text), rerun)
+        opening = self._opening(RunRequest("say", messages_of(text), rerun), options)
         await trio.lowlevel.checkpoint()
-        stream, streams = EventStream(self.id), self._fleet.streams
+        stream = EventStream(self.id)
+        streams = self._fleet.services.streams
         streams.setdefault(self.id, []).append(stream)
         try:
-            if standing := await self._fleet.spawn(self._state, plan, opening):
+            if standing := await self._fleet.spawn(opening):
                 stream.end(standing)
             yield stream
         finally:
@@ -96,84 +106,110 @@ class Session:
 
     async def step(self, **options: Unpack[RunOptions]) -> Step:
         """One supervised step. `error` is a `RunError` if the run has stopped short of an answer."""
-        plan = self._plan_for(options)
+        passing = given(options, RUN_OPTIONS)
+        opening = self._opening(RunRequest("step", passing_options=passing), {})
+        opening.config.with_options(passing)  # A mistake in them is raised now.
         await trio.lowlevel.checkpoint()
         self._fleet.check_open()
-        record = await self._read()
-        length, number, usage = len(record.conversation), record.run.number, record.run.usage
-        result = await self._fleet.run(self._state, plan, RunRequest("step"))
+        before = (await self._read()).record
+        length, number, usage = len(before.conversation), before.run.number, before.run.usage
+        result = await self._fleet.run(opening)
         is_same_run = self._state.record and self._state.record.run.number == number
-        return _step(result, length, usage if is_same_run else Usage())
+        return _step_of(result, length, usage if is_same_run else Usage())
 
     async def result(self) -> Result:
         """Wait for the run under way, here or in another process, or else return the last result."""
         fleet, state = self._fleet, self._state
         await trio.lowlevel.checkpoint()
         while True:
+            await fleet.parking.wait_looked(self.id)
             if runner := fleet.live.get(self.id):
                 await runner.done.wait()
                 if runner.result:
-                    state.record = runner.record
+                    state.record = runner.run.record
                     return runner.result
-                continue
-            if state.result and (fleet.is_over or state.result.reason == "journal"):
+            elif state.result and (fleet.is_over or state.result.reason == "journal"):
                 return state.result
-            record = state.record if fleet.is_over and state.record else await self._read()
-            if record.busy or self.id in fleet.live:
-                await trio.sleep(0 if self.id in fleet.live else _POLL)
-            elif record.run.number:
-                result = result_of(record, output=output_of(self._plan.agent))
-                return state.result if state.result == result and state.result else result
-            else:
-                raise ConfigError(f"session {self.id!r} has not run yet; call run() first")
+            elif fleet.is_over and state.record:
+                return self._last_result(state.record, {})
+            elif result := await self._result_from_journal():
+                return result
 
     @protected
     async def cancel(self) -> None:
-        """End the unfinished run for good, and wait until it has ended. If there is none, do nothing."""
+        """End the unfinished run for good, and wait until it has ended. If there is none, do nothing.
+
+        Unlike `Sessions.cancel`, it ends the run here if it can, so that this supervisor's hooks hear of it.
+        """
         fleet = self._fleet
         while True:
             if runner := fleet.live.get(self.id):
                 runner.end_now(e.CANCELLED)
                 await runner.done.wait()
                 continue
-            record = await self._read()
-            if not record.run.is_unfinished:
+            record = (await self._read()).record
+            if not is_unfinished(record):
                 return await trio.lowlevel.checkpoint()
             if not record.run.cancelling:
                 await fleet.journal.post(self.id, e.Cancel(record.run.number))
             try:
-                result = await fleet.run(self._state, self._plan, RunRequest("resume"))
-                if result.reason == "journal" and result.error:
-                    raise JournalError(str(result.error))
+                result = await fleet.run(Opening(self._state, self._config, RunRequest("due")))
             except SessionBusy:
-                await trio.sleep(0 if self.id in fleet.live else _POLL)
+                await trio.sleep(0 if self.id in fleet.live else _RUNNER_CHECK)
+                continue
+            if result.reason == "journal" and result.error:
+                raise JournalError(str(result.error))
 
-    def _plan_for(self, options: Mapping[str, Any]) -> RunConfig:
-        """A run keeps its options until it is finished, through suspensions and approvals."""
-        record = self._state.record
-        plan = (record and record.run.is_unfinished and self._state.plan) or self._plan
-        return plan.with_options(given(options, RUN_OPTIONS))
+    def _opening(self, request: RunRequest, options: Mapping[str, Any]) -> Opening:
+        state = self._state
+        config = self._config
+        if state.config and state.record and is_unfinished(state.record):
+            config = state.config  # A paused run keeps its options.
+        return Opening(state, config.with_options(given(options, RUN_OPTIONS)), request)
 
-    async def _read(self) -> Record:
-        if (record := await self._fleet.journal.read(self.id)) is None:
-            raise ConfigError(f"there is no session {self.id!r}; it may have been forgotten")
-        self._state.record = record
-        return record
+    def _last_seen(self) -> Record | None:
+        runner = self._fleet.live.get(self.id)
+        seen_by_runner = runner.opening.session.record if runner else None
+        return seen_by_runner or self._state.record
+
+    async def _read(self) -> Standing:
+        standing = await read_known(self._fleet.journal, self.id)
+        self._state.record = standing.record
+        return standing
+
+    async def _result_from_journal(self) -> Result | None:
+        """The last result, or after a wait `None` if the session is running."""
+        with Changes(self._fleet.journal, self.id) as changes:
+            standing = await self._read()
+            if self.id in self._fleet.live:
+                return None
+            if not isinstance(standing.state, Active):
+                return self._last_result(standing.record, standing.below)
+            with trio.move_on_after(_RUNNER_CHECK):
+                await changes.wait()
+        return None
+
+    def _last_result(self, record: Record, below: Below) -> Result:
+        """That of its last run here, with the very output and error, if nothing has happened since."""
+        state = self._state
+        if not record.run.number:
+            raise ConfigError(f"session {self.id!r} has not run yet; call run() first")
+        if state.result and state.result.status != "waiting" and state.result_mark == record.run.mark:
+            return state.result
+        return result_of(record, shape=shape_of(record, self._config, self._fleet.services), below=below)
 
 
-def _step(result: Result, length: int, before: Usage) -> Step:
+def _step_of(result: Result, length: int, before: Usage) -> Step:
     """What a run did since its conversation had `length` messages and it had spent `before`."""
     results = [message for message in result.conversation[length:] if message.role == "tool"]
-    stopped = result.status != "completed" and result.reason != "suspended"
-    after = result.usage
+    has_stopped = result.status != "completed" and result.reason != "suspended"
+    spent = (now - then for now, then in zip(attrs.astuple(result.usage), attrs.astuple(before), strict=True))
     return Step(
         conversation=result.conversation,
         tool_calls=len(results),
         errors=int(result.status == "failed" or any(message.is_error for message in results)),
         is_finished=result.status == "completed",
         final_result=result.output if result.status == "completed" else "",
-        usage=Usage(
-            *(now - then for now, then in zip(attrs.astuple(after), attrs.astuple(before), strict=True))
-        ),
-        error=RunError(result) if stopped else None,
+        usage=Usage(*spent),
+        error=RunError(result) if has_stopped else None,
     )

@@ -1,58 +1,68 @@
 """The supervisor: the front door to a fleet."""
 
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 import trio
 
-from ...agents import Agent, ConfigError
-from ...agents._agent import output_of
-from ...agents._base import Hook, check_number, open_plain_nursery, protected, protected_block
-from ...agents.providers._transport import Connections
-from .._capacity import Gates, Ledger
-from .._journal import Location, open_journal
+from ...agents import Agent
+from ...agents._agent import output_of, providers_of
+from ...agents._base import check_number, protected, protected_block
 from .._policy import (
     JOB_OPTIONS,
     Allow,
-    Budget,
+    Defaults,
     Deny,
     Input,
     Job,
     JobOptions,
-    Limits,
-    PermissionHook,
-    RateLimit,
-    RetryHook,
-    RetryPolicy,
     RunConfig,
     RunRequest,
-    ShapeHook,
-    check_hook,
     check_input,
-    checked_limits,
+    checked_id,
+    config_for,
     given,
-    hooks_of,
+    screen,
 )
-from .._record import Approval, Result, answer_to, result_of
+from .._record import Active, Approval, Queued, Result, result_of
 from .._record import entries as e
-from .._run import checked_id, choices_for, current_session, session_for
-from .._sessions import pending_approvals, record_decision
+from .._run import Opening, choices_for, enclosing_services, session_for
+from .._sessions import Host, Sessions, check_monitor, opening_of, read_standing
 from ._fleet import Fleet
 from ._map import Jobs, open_results
 from ._session import Session
 
 if TYPE_CHECKING:
-    from ..events import Event
     from ._chains import Chain
     from ._statistics import Statistics
+
+
+class _FleetHost(Host):
+    def __init__(self, fleet: Fleet, defaults: Defaults, *, has_deps: bool) -> None:
+        self._fleet = fleet
+        self.agents = fleet.services.agents
+        # A hook may need the session's deps, and then only its runner can ask it.
+        self.review = () if has_deps else defaults.review
+
+    async def nudge(self, id: str) -> None:
+        """By the time that a caller hears back, a parked session that can go on is live again."""
+        self._fleet.parking.look_soon(id)
+        await self._fleet.parking.wait_looked(id)
 
 
 class Supervisor:
     """Made by `open_supervisor`. A run's failure is a value; only a mistake in the call itself raises."""
 
-    def __init__(self, fleet: Fleet, limits: Limits, retry: RetryHook, shape: ShapeHook | None) -> None:
-        self._fleet, self._plan = fleet, functools.partial(RunConfig, limits=limits, retry=retry, shape=shape)
+    def __init__(self, fleet: Fleet, defaults: Defaults, *, has_deps: bool = False) -> None:
+        self._fleet = fleet
+        self._defaults = defaults
+        self._sessions = Sessions(fleet.journal, _FleetHost(fleet, defaults, has_deps=has_deps))
+
+    @property
+    def sessions(self) -> Sessions:
+        """The sessions in its journal, or without one, those that this process remembers."""
+        return self._sessions
 
     async def run(self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]) -> Result:
         """Run a session and wait for its result. If the caller is cancelled, the session is suspended.
@@ -61,38 +71,44 @@ class Supervisor:
         it goes on.
         """
         job = Job(input, **options)
-        plan = self._plan(agent=agent).with_options(job.options)
+        opening = _opening(job, job.options, self._config(agent, job.options))
         await trio.lowlevel.checkpoint()
-        result = await self._fleet.run(session_for(job.options), plan, _opening(job, job.options))
-        return answer_to(job.input, result, output_of(agent))
+        return await self._fleet.run(opening)
 
     async def spawn(self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]) -> Session:
         """Start a session as `run` does, and return once it is recorded, or raise `JournalError`.
 
         It waits while the queue is full.
         """
-        job, plan = Job(input, **options), self._plan(agent=agent)
-        state = session_for(job.options)
+        job = Job(input, **options)
+        opening = _opening(job, job.options, self._config(agent, job.options))
         await trio.lowlevel.checkpoint()
-        await self._fleet.spawn(state, plan.with_options(job.options), _opening(job, job.options))
-        return Session(self._fleet, state, plan)
+        await self._fleet.spawn(opening)
+        return Session(self._fleet, opening.session, config_for(agent, self._defaults))
 
     @protected
     async def create(
         self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]
     ) -> Session:
         """An idle session, reattached if its `id` is known. Run options given here hold for all its runs."""
-        job, journal = Job(input, **options), self._fleet.journal
-        plan, state = self._plan(agent=agent).with_options(job.options), session_for(job.options)
+        job = Job(input, **options)
+        config = self._config(agent, job.options)
+        state = session_for(job.options)
+        journal = self._fleet.journal
         await trio.lowlevel.checkpoint()
         self._fleet.check_open()
-        if state.is_new or (record := await journal.read(state.id)) is None:
-            await journal.post(state.id, e.opened(agent.name, state.metadata, messages=job.input))
-            record = await journal.read(state.id)
-        if record:
-            check_input(record, job.input)
-        state.record, state.is_new = record, False
-        return Session(self._fleet, state, plan)
+        stored = None if state.is_new else await journal.read(state.id)
+        if stored is None:
+            terms = config.terms(by_hand=True)
+            await check_monitor(journal, terms)
+            screened = await screen(config.review, job.input, state.id, state.metadata, state.deps)
+            await journal.post(state.id, opening_of(agent.name, state.metadata, terms, screened))
+            stored = await journal.read(state.id)
+        if stored:
+            check_input(stored.record, job.input)
+            state.record = stored.record
+        state.is_new = False
+        return Session(self._fleet, state, config)
 
     @protected_block
     async def map(
@@ -102,39 +118,36 @@ class Supervisor:
 
         A job that cannot start gives a failed result. Leaving the block suspends those still running.
         """
-        fleet, shared = self._fleet, given(options, JOB_OPTIONS - {"id"})
-        plan = self._plan(agent=agent).with_options(shared)
+        fleet = self._fleet
+        shared = given(options, JOB_OPTIONS - {"id"})
+        config = self._config(agent, shared)
         fleet.check_open()
-        choices_for(plan.agent, fleet)
+        choices_for(config.agent, fleet.services)  # A missing price is raised now, and not for each job.
 
         async def run(job: Job, index: int, age: int) -> Result:
-            options = {**shared, **job.options} if shared else job.options
-            state = session_for(options, age)
-            state.index = index
-            result = await fleet.run(state, plan.with_options(job.options), _opening(job, options))
-            return answer_to(job.input, result, output_of(agent))
+            every = {**shared, **job.options} if shared else job.options
+            opening = _opening(job, every, config.with_options(job.options), age)
+            opening.session.index = index
+            return await fleet.run(opening)
 
         window = fleet.max_sessions + min(fleet.max_queued, max(fleet.max_sessions, 16))
-        async with open_results(jobs, run, window, lambda: fleet.closed) as results:
+        async with open_results(jobs, run, window, lambda: fleet.is_closed) as results:
             yield results
 
     def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> "Chain":
         """The agent as a `Chain`."""
         from ._chains import AgentChain
 
-        self._plan(agent=agent).with_options(given(options, JOB_OPTIONS - {"id"}))
+        self._config(agent, given(options, JOB_OPTIONS - {"id"}))
         return AgentChain(functools.partial(self.run, agent, **options))
 
     async def approvals(self) -> list[Approval]:
-        """The calls that wait for a person, in this supervisor and in any that shares its journal."""
-        await trio.lowlevel.checkpoint()
-        return await pending_approvals(self._fleet.journal)
+        """What waits for a person, in this supervisor and in any that shares its journal, by session."""
+        return sorted(await self._sessions.approvals(), key=lambda approval: approval.session_id)
 
-    @protected
-    async def decide(self, id: str, decision: Allow | Deny) -> None:
+    async def decide(self, id: str, decision: Allow | Deny, *, by: str | None = None) -> None:
         """Answer an approval. The same answer again changes nothing; a different one raises `ConfigError`."""
-        await trio.lowlevel.checkpoint()
-        await self._fleet.wake(await record_decision(self._fleet.journal, id, decision))
+        await self._sessions.decide(id, decision, by=by)
 
     async def get(self, id: str | int, *, agent: Agent | None = None) -> Result | None:
         """A session's last result, or `None` if it is unknown, has not run, or is running.
@@ -142,105 +155,53 @@ class Supervisor:
         A typed output is an instance of its type if this process has imported that, or `agent` is given.
         """
         await trio.lowlevel.checkpoint()
-        record = await self._fleet.journal.read(id := checked_id(id))
-        if record is None or record.busy or id in self._fleet.live or not record.run.number:
+        id = checked_id(id)
+        standing = await read_standing(self._fleet.journal, id)
+        if standing is None or isinstance(standing.state, (Active, Queued)) or id in self._fleet.live:
             return None
-        return result_of(record, output=agent and output_of(agent))
+        if not standing.record.run.number:
+            return None
+        return result_of(standing.record, shape=output_of(agent) if agent else None, below=standing.below)
 
-    @protected
     async def forget(self, id: str | int) -> None:
         """Delete a session's record, and its subagents'. Raises `SessionBusy` while it runs."""
-        await trio.lowlevel.checkpoint()
-        await self._fleet.journal.forget(id := checked_id(id))
-        self._fleet.parking.remove(id)
+        await self._sessions.forget(id)
 
     @protected
     async def drain(self, timeout: float | None = None) -> None:
         """Take no more work, wait up to `timeout` for what was taken, and suspend the rest.
 
-        A `map` reads no more input, and suspends at once the jobs that it has not begun. Called from a
-        session's own tool or hook, this does not wait, since it would wait for itself.
+        A `map` reads no more input, and suspends at once the jobs that it has not begun. Called from the
+        tool or hook of one of its own sessions, this does not wait, since it would wait for itself.
         """
         if timeout is not None:
             check_number("timeout", timeout, zero=True)
         fleet = self._fleet
-        fleet.closed = True
+        fleet.close()
         for runner in fleet.live.values():
-            if (
-                runner.session.index is not None
-                and runner.opening.kind == "job"
-                and runner.clock.started_at is None
-            ):
+            is_from_map = runner.opening.session.index is not None and runner.opening.request.kind == "job"
+            if is_from_map and runner.clock.started_at is None:
                 runner.end_now(e.SUSPENDED)
-        if current_session.get() and not fleet.is_over:
+        if fleet.services in enclosing_services.get() and not fleet.is_over:
             fleet.nursery.start_soon(fleet.drain, timeout)
         else:
             await fleet.drain(timeout)
         await trio.lowlevel.checkpoint()
 
     def statistics(self) -> "Statistics":
+        """A snapshot of what this supervisor is doing, and has done."""
         from ._statistics import statistics_of
 
         return statistics_of(self._fleet)
 
-
-def _opening(job: Job, options: Mapping[str, Any]) -> RunRequest:
-    return RunRequest("job", job.input, options.get("rerun", False))
-
-
-@protected_block
-async def open_supervisor(
-    *,
-    max_sessions: int = 1000,
-    max_queued: int = 10_000,
-    limits: Limits | None = None,
-    retry: RetryHook | None = None,
-    permission: PermissionHook | Sequence[PermissionHook] | None = None,
-    journal: Location | None = None,
-    rate_limits: RateLimit | Mapping[str, RateLimit] | None = None,
-    budget: Budget | None = None,
-    shape: ShapeHook | None = None,
-    on_event: Hook["Event", object] | Sequence[Hook["Event", object]] | None = None,
-) -> AsyncGenerator[Supervisor]:
-    """A supervisor, for the length of the block.
-
-    Leaving the block waits for running sessions. An exception or a cancellation suspends them instead,
-    and reaches the caller as it was raised.
-    """
-    check_number("max_sessions", max_sessions, whole=True)
-    check_number("max_queued", max_queued, whole=True, zero=True)
-    limits, retry = checked_limits(limits or Limits()), RetryPolicy() if retry is None else retry
-    check_hook("retry", retry)
-    hooks_of("shape", shape and [shape])
-    if not isinstance(budget, Budget | None):  # pyright: ignore[reportUnnecessaryIsInstance]
-        raise ConfigError(
-            f"budget must be Budget(tokens=...) or Budget(cost=..., prices=...), not {budget!r}"
-        )
-    shared: dict[str, Any] = {
-        "max_sessions": max_sessions,
-        "max_queued": max_queued,
-        "permission": hooks_of("permission", permission),
-        "on_event": hooks_of("on_event", on_event),
-    }
-    rate_limits, ledger = _rate_limits(rate_limits), Ledger(budget or Budget(), trio.current_time())
-    async with (
-        open_journal(journal, max_kept=max(1000, max_sessions)) as opened,
-        open_plain_nursery() as nursery,
-    ):
-        fleet = Fleet(nursery, opened, Gates(rate_limits, nursery), ledger, **shared)
-        try:
-            yield Supervisor(fleet, limits, retry, shape)
-            await fleet.wait_idle()
-        finally:
-            fleet.suspend_all()
-            with trio.CancelScope(shield=True):
-                await fleet.wait_idle()
-            fleet.is_over = True
-            Connections.current().close_idle()
+    def _config(self, agent: Agent, options: Mapping[str, Any]) -> RunConfig:
+        """Raises `ConfigError`, for a missing key too."""
+        config = config_for(agent, self._defaults).with_options(options)
+        providers_of(config.agent)
+        return config
 
 
-def _rate_limits(given: Any) -> Mapping[str, RateLimit]:
-    table: Any = {} if given is None else {"*": given} if isinstance(given, RateLimit) else given
-    if not hasattr(table, "values") or not all(isinstance(limit, RateLimit) for limit in table.values()):
-        raise ConfigError(f"rate_limits must be RateLimit(...) or {{model: RateLimit(...)}}, not {given!r}")
-    return table
+def _opening(job: Job, options: Mapping[str, Any], config: RunConfig, age: int | None = None) -> Opening:
+    return Opening(
+        session_for(options, age), config, RunRequest("job", job.input, options.get("rerun", False))
+    )

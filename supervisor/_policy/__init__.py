@@ -1,7 +1,15 @@
 """What users set, and what follows from it for a run."""
 
-from ._config import EVERYTHING, RESTRICTIONS, Defaults, RunConfig, config_for, portable_options
-from ._ending import BLOCKED, Repeats, before_model_call, ending_for, needs_isolation
+from ._config import (
+    AGENT_OPTIONS,
+    EVERYTHING,
+    RESTRICTIONS,
+    Defaults,
+    RunConfig,
+    config_for,
+    portable_options,
+)
+from ._ending import Repeats, before_model_call, ending_for, needs_isolation
 from ._hooks import Outgoing, ShapeHook, check_hook, hooks_of
 from ._limits import Limits, checked_limits
 from ._options import (
@@ -36,7 +44,7 @@ from ._spending import Budget, Price, RateLimit, for_model
 from ._trim import shorten, size, trim
 
 __all__ = [
-    "BLOCKED",
+    "AGENT_OPTIONS",
     "BLOCKED_TEXT",
     "EVERYTHING",
     "JOB_OPTIONS",

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ..events import ToolCallEnded, ToolCallStarted
 
 _DEFAULT_POLICY = RetryPolicy()
-_AGENT_OPTIONS = frozenset(name for name, option in OPTIONS.items() if option.sets == "agent")
+AGENT_OPTIONS = frozenset(name for name, option in OPTIONS.items() if option.sets == "agent")
 _RECORDED = frozenset(name for name, option in OPTIONS.items() if option.sets != "session")
 
 OF_THE_SESSION = frozenset({"priority", "group"})
@@ -71,7 +71,7 @@ class RunConfig(Defaults, frozen=True, kw_only=True, eq=False):
             changes["limits"] = merged(self.defaults.limits, every["limits"])
         if "review" in new:
             changes["review"] = (*self.defaults.review, *new["review"])
-        if not _AGENT_OPTIONS.isdisjoint(new):
+        if not AGENT_OPTIONS.isdisjoint(new):
             changes["agent"] = _agent_under(self.given_agent, every)
         return replace(self, options=every, **changes)
 
@@ -82,7 +82,7 @@ class RunConfig(Defaults, frozen=True, kw_only=True, eq=False):
                 raise ConfigError(f"it was run with {name}=, which a record cannot hold; give that again")
         recorded = {name: value for name, value in _from_json(terms.options).items() if name in names}
         if terms.agent != self.given_agent.name:  # They were another agent's, so only restrictions apply.
-            unfit = _AGENT_OPTIONS - RESTRICTIONS
+            unfit = AGENT_OPTIONS - RESTRICTIONS
             recorded = {name: value for name, value in recorded.items() if name not in unfit}
         if not recorded:
             return self
@@ -115,7 +115,7 @@ def portable_options(options: Mapping[str, Any]) -> dict[str, Json]:
     for name in (*live, *options.keys() & {"deps"}):
         raise ConfigError(f"{name} cannot cross to another process or machine; {OPTIONS[name].elsewhere}")
     # Only the process with the agent knows its tools. The other fields can be checked here.
-    fields = {name: recorded[name] for name in _AGENT_OPTIONS - {"tools", "tool_choice"} if name in recorded}
+    fields = {name: recorded[name] for name in AGENT_OPTIONS - {"tools", "tool_choice"} if name in recorded}
     Agent(**{"model": "local"} | fields)
     check_type("tool_choice", recorded.get("tool_choice", ""), str)
     return plain
@@ -153,7 +153,7 @@ def _from_json(options: Mapping[str, Json]) -> dict[str, Any]:
 
 
 def _agent_under(agent: Agent, options: Mapping[str, Any]) -> Agent:
-    fields = {name: options[name] for name in _AGENT_OPTIONS if name in options}
+    fields = {name: options[name] for name in AGENT_OPTIONS if name in options}
     if "tools" in fields:
         fields["tools"] = [
             _tool_named(each, agent) if isinstance(each, str) else each for each in fields["tools"]

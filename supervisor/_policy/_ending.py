@@ -12,8 +12,6 @@ from .._record import Record, awaiting_people
 from .._record import entries as e
 from ._limits import Limits
 
-BLOCKED = e.Ended("failed", "blocked", "a review denied it")
-
 _REPEAT_WARNING = Message(
     "user",
     "You keep making the same call and getting the same result. "
@@ -61,10 +59,11 @@ def ending_for(record: Record, limits: Limits, repeats: int = 0) -> e.Ended | No
     if run.deaths_in_isolation >= max(1, limits.max_restarts - 1):
         why = f"{run.deaths} processes in a row died or fell silent while running it; run it again to go on"
         return e.Ended("failed", "crash", why)
+    if run.denial:
+        why = f": {run.denial.verdict.reason}" if run.denial.verdict.reason else ""
+        return e.Ended("failed", "blocked", f"a review denied the {run.denial.subject}{why}")
     if record.calls:
         return None
-    if run.stop_reason == "blocked":
-        return BLOCKED
     if run.stop_reason and not record.mail:
         if run.stop_reason == "stop":
             return e.COMPLETED

@@ -1,7 +1,7 @@
 """How a run begins or resumes on a record. Pure."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -56,6 +56,8 @@ class RunRequest(Struct, frozen=True):
     messages: tuple[Message, ...] = ()
     rerun: bool = False
     worker: str | None = None
+    passing_options: Mapping[str, Any] = {}
+    """Those of one step, which are not recorded."""
 
     @property
     def adds_input(self) -> bool:

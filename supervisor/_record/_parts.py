@@ -68,6 +68,7 @@ class Run(Struct, eq=False):
     stop_reason: str | None = None
     """The last reply's, while that reply ends the conversation."""
     is_answer_reviewed: bool = False
+    denial: e.Reviewed | None = None
     is_untouched: bool = False
     """Whether it began as the session was opened, and no runner has had it yet."""
     cancelling: bool = False
@@ -82,6 +83,11 @@ class Run(Struct, eq=False):
     """How many runners have died under it since it last stopped, or had a tool call succeed."""
     deaths_in_isolation: int = 0
     is_isolated: bool = False
+
+    @property
+    def mark(self) -> tuple[int, int, bool]:
+        """It differs between any two times at which a session is at rest."""
+        return self.number, self.stops, self.ended is None
 
 
 class Turn(Struct, frozen=True):

@@ -32,6 +32,8 @@ class Record(Struct, eq=False, weakref=True):
     terms: e.Terms | None = None
     """Those of the latest run. Format 1 did not record them."""
     handed_off: e.HandedOff | None = None
+    handing_off: e.HandedOff | None = None
+    """A handoff takes effect once the other calls of its reply have their results."""
     conversation: list[Message] = field(default_factory=list[Message])
     compacted: e.Compacted | None = None
     run: Run = field(default_factory=Run)
@@ -151,7 +153,8 @@ class Record(Struct, eq=False, weakref=True):
                 self.compacted = entry
                 self._spend(entry.model, entry.usage, entry.cost)
             case e.HandedOff():
-                self.handed_off = entry
+                self.handing_off = entry
+                self._complete_handoff()
             case e.Placed():
                 self._place(entry)
             case e.Unstarted():
@@ -283,7 +286,7 @@ class Record(Struct, eq=False, weakref=True):
         else:
             self.unreviewed = tuple(each for each in self.unreviewed if each[0] != entry.index)
         if entry.verdict.word == "deny":
-            self.run.stop_reason = "blocked"
+            self.run.denial = entry
 
     def _release_hold(self, subject: e.Subject, target: int) -> None:
         released = self.hold_on(subject, target)
@@ -360,3 +363,9 @@ class Record(Struct, eq=False, weakref=True):
         if len(results) == len(self.calls):
             self.conversation += results
             self.calls = {}
+            self._complete_handoff()
+
+    def _complete_handoff(self) -> None:
+        if self.handing_off and not self.calls:
+            self.handed_off = self.handing_off
+            self.handing_off = None

@@ -1,18 +1,29 @@
 """One claimed session, from its turn in the queue to its result."""
 
 from ._attempts import choices_for
-from ._runner import Runner, current_session
-from ._state import SessionState, ages, checked_id, session_for
+from ._context import RunContext, Services
+from ._handoff import Handoff, agents_by_name, handoff
+from ._mail import mail_tool
+from ._opening import Opening, shape_of
+from ._runner import Runner, enclosing_services
+from ._state import SessionState, ages, session_for
 from ._subagent import Delegate, subagent
 
 __all__ = [
     "Delegate",
+    "Handoff",
+    "Opening",
+    "RunContext",
     "Runner",
+    "Services",
     "SessionState",
+    "agents_by_name",
     "ages",
-    "checked_id",
     "choices_for",
-    "current_session",
+    "enclosing_services",
+    "handoff",
+    "mail_tool",
     "session_for",
+    "shape_of",
     "subagent",
 ]

@@ -13,8 +13,10 @@ class Clock(Struct, eq=False):
     _parent: "Clock | None"
     _allowance: float = math.inf
     _worked: float = 0
-    _since: float | None = None
+    """Up to the last time that it stopped."""
+    _ticking_since: float | None = None
     _pauses: int = 1
+    """Waits can overlap. The first pause is the one before it starts."""
     started_at: float | None = None
 
     @property
@@ -23,25 +25,30 @@ class Clock(Struct, eq=False):
 
     @property
     def worked(self) -> float:
-        return self._worked + (0 if self._since is None else trio.current_time() - self._since)
+        if self._ticking_since is None:
+            return self._worked
+        return self._worked + (trio.current_time() - self._ticking_since)
 
     def start(self, allowance: float) -> None:
-        self._allowance, self.started_at = allowance, trio.current_time()
-        self._go()
+        self._allowance = allowance
+        self.started_at = trio.current_time()
+        self._end_pause()
 
     def __enter__(self) -> None:
         self._pauses += 1
-        self._worked, self._since, self._scope.deadline = self.worked, None, math.inf
+        self._worked = self.worked
+        self._ticking_since = None
+        self._scope.deadline = math.inf
         if self._parent:
             self._parent.__enter__()
 
     def __exit__(self, *_: object) -> None:
-        self._go()
+        self._end_pause()
         if self._parent:
             self._parent.__exit__()
 
-    def _go(self) -> None:
+    def _end_pause(self) -> None:
         self._pauses -= 1
-        if not self._pauses:
-            self._since = trio.current_time()
-            self._scope.deadline = self._since + self._allowance - self._worked
+        if self._pauses == 0:
+            self._ticking_since = trio.current_time()
+            self._scope.deadline = self._ticking_since + self._allowance - self._worked

@@ -1,6 +1,135 @@
-"""What the two halves of a step are given."""
+"""All that the two halves of a step are given: what a supervisor's runs share, and what one run has."""
 
-from .._fleet._fleet import Fleet as Services
-from ._runner import Runner as RunContext
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Hashable, Mapping, Sequence
+from typing import Any
 
-__all__ = ["RunContext", "Services"]
+import trio
+from msgspec import Struct, field
+
+from ...agents import Agent
+from ...agents._base import Hook
+from .._capacity import Gates, Ledger, Rank, Slots
+from .._journal import Claim, Journal
+from .._policy import PermissionHook, Repeats, RunConfig, RunRequest, needs_isolation
+from .._record import UNREAD, Record, Result
+from .._record import entries as e
+from ._clock import Clock
+from ._listeners import Listeners, Streams
+from ._state import SessionState
+
+_NOT_ISOLATED = contextlib.nullcontext()
+
+
+class Services(Struct, eq=False, kw_only=True):
+    """One for each supervisor."""
+
+    journal: Journal
+    gates: Gates
+    ledger: Ledger
+    queue_permits: Slots
+    run_permits: Slots
+    """A session needs the first to be recorded and queued, and then the second to run."""
+    permission: Sequence[PermissionHook]
+    on_event: Sequence[Hook[Any, object]]
+    agents: Mapping[str, Agent]
+    """Those whose sessions the supervisor answers for, by name."""
+    lease: float | None
+    """In a cluster's worker, the seconds for which a claim is trusted. Temporal picks the runners there."""
+    run_child: Callable[[SessionState, RunConfig, RunRequest, "RunContext"], Awaitable[Result]]
+    streams: Streams = field(default_factory=Streams)
+    isolation: trio.Lock = field(default_factory=trio.Lock)
+    """Held by the one session that is suspected of killing its process, and is at work."""
+
+
+class RunContext(Struct, eq=False, kw_only=True):
+    """One for each time that a run starts or resumes."""
+
+    id: str
+    session: SessionState
+    services: Services
+    parent: "RunContext | None"
+    claim: Claim
+    record: Record
+    config: RunConfig
+    agent: Agent
+    """The one at work, with its instructions written. After a handoff it is not the config's."""
+    rank: Rank
+    lane: Hashable
+    """The gate under which it holds its permits."""
+    is_attended: bool
+    """Whether a caller awaits this very run, and so would not want it to wait for hours."""
+    clock: Clock
+    listeners: Listeners
+    claimed_at: float
+    """By the time of day. Every post that was made before this is in the record."""
+    error: Exception | None = None
+    """The exception behind a failure."""
+    output: Any = UNREAD
+    """The last answer, as it passed validation."""
+    children: "dict[str, RunContext] | None" = None
+    """The subagents whose spending is not in this record yet."""
+    descendants: int = 0
+    """At the root, how many subagents are running on all levels."""
+    stopped_by: e.Ended | None = None
+    """How it ends, if something has cut it short."""
+    _repeats: Repeats | None = None
+    _model_waits: int = 0
+    _loans: contextlib.ExitStack | None = None
+
+    @property
+    def lineage(self) -> tuple["RunContext", ...]:
+        """This run, its parent, and so on up to the root."""
+        return (self, *self.parent.lineage) if self.parent else (self,)
+
+    @property
+    def total_tokens(self) -> int:
+        """What the run has spent, with its subagents that are still at work."""
+        at_work = self.children.values() if self.children else ()
+        return self.record.run.usage.total_tokens + sum(child.total_tokens for child in at_work)
+
+    def repeats(self) -> int:
+        """How often its latest call has had its latest result, if there is a limit on that."""
+        if not self.config.limits.max_repeats:
+            return 0
+        self._repeats = self._repeats or Repeats()
+        return self._repeats.count(self.record)
+
+    @contextlib.contextmanager
+    def waiting_for_model(self) -> Generator[None]:
+        """Mark a block that waits on a throttled or failing model.
+
+        The wait does not count against `run_timeout`, here or in any parent. Meanwhile a session on
+        another model may borrow the permits of this run's root. Leaving never blocks, so `max_sessions`
+        may be exceeded until some finish.
+        """
+        root = self.lineage[-1]
+        root._model_waits += 1
+        try:
+            if root._loans is None:  # However many of its subagents wait, it has one pair to lend.
+                root._loans = contextlib.ExitStack()
+                root._loans.enter_context(self.services.run_permits.lent(root.lane))
+                root._loans.enter_context(self.services.queue_permits.lent(root.lane))
+            with self.clock:
+                yield
+        finally:
+            root._model_waits -= 1
+            if root._model_waits == 0 and root._loans:
+                root._loans.close()
+                root._loans = None
+
+    def isolated_if_suspect(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """A block of work that might kill the process. Suspects take turns, so a death names its cause."""
+        is_suspect = self.record.run.deaths and needs_isolation(self.record, self.config.limits)
+        return self._isolated() if is_suspect else _NOT_ISOLATED
+
+    @contextlib.asynccontextmanager
+    async def _isolated(self) -> AsyncGenerator[None]:
+        with self.clock:
+            await self.services.isolation.acquire()
+        try:
+            self.claim.add(e.Isolated())
+            await self.claim.flush()
+            yield
+        finally:
+            self.services.isolation.release()

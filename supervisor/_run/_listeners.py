@@ -1,11 +1,9 @@
 """Those who watch a run: event hooks, streaming callbacks, streams and the log. None can fail it."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncGenerator, Awaitable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 import trio
@@ -29,29 +27,41 @@ from .._record import Result
 
 if TYPE_CHECKING:
     from ..events import Event
-    from ._stream import EventStream
 
 _NOTHING = contextlib.nullcontext()
+
+
+class Stream(Protocol):
+    """One reader's buffer of a session's events."""
+
+    def put(self, event: "Event") -> None: ...
+
+    def end(self, result: Result | None) -> None: ...
+
+
+Streams = dict[str, list[Stream]]
+"""By the session's id."""
 
 
 class Listeners(Struct, eq=False):
     """One run's. Hooks and callbacks are awaited in its own task, so a slow one delays no other session."""
 
     _id: str
-    _plan: RunConfig
-    _hooks: Sequence[Hook[Event, object]]
-    _streams: Mapping[str, list[EventStream]]
+    _config: RunConfig
+    _hooks: Sequence[Hook["Event", object]]
+    _streams: Streams
     _phase: str = ""
     _shown: bool = False
-    _warned: bool = False
+    """Whether some of the reply under way has been streamed, and so must be taken back if it fails."""
+    _has_warned: bool = False
     _nursery: trio.Nursery | None = None
     _backlog: collections.deque[tuple[str, Hook[Any, object], object]] | None = None
     """The callbacks that wait behind an async one. The limit on a reply's size bounds it."""
 
     def delivering(self) -> contextlib.AbstractAsyncContextManager[None]:
         """The block in which a reply's chunks come, if anyone wants them. Its end waits for the callbacks."""
-        wanted = self._plan.on_chunk or self._plan.on_phase or self._id in self._streams
-        return self._deliver() if wanted else _NOTHING
+        wanted = self._config.on_chunk or self._config.on_phase or self._id in self._streams
+        return self._deliver() if wanted and not self._config.accepted_only else _NOTHING
 
     @property
     def is_delivering(self) -> bool:
@@ -60,43 +70,43 @@ class Listeners(Struct, eq=False):
     @property
     def _want_events(self) -> bool:
         """If nobody does, they are not even made."""
-        return bool(self._hooks or self._plan.on_tool_progress or self._id in self._streams)
+        return bool(self._hooks or self._config.on_tool_progress or self._id in self._streams)
 
-    async def run_started(self, parent_id: str | None) -> None:
+    async def run_started(self, agent: str, parent_id: str | None) -> None:
         if self._want_events:
-            await self._emit(supervisor.events.RunStarted, agent=self._plan.agent.name, parent_id=parent_id)
+            await self._emit(supervisor.events.RunStarted, agent=agent, parent_id=parent_id)
 
     def want_the_end(self, result: Result) -> bool:
-        return bool(self._hooks or self._plan.on_phase or result.status == "failed")
+        return bool(self._hooks or self._config.on_phase or result.status == "failed")
 
     async def run_ended(self, result: Result, *, quiet: bool) -> None:
         """Streams have heard of it already. With `quiet`, a lost claim is no cause for a warning."""
         if result.status == "failed" and not (quiet and result.reason == "journal"):
             error = result.error and describe(result.error)
             warn("session.failed", session_id=self._id, reason=result.reason, error=error)
-        if self._plan.on_phase and result.reason != "suspended":
-            await self._call("on_phase", self._plan.on_phase, "done")
+        if self._config.on_phase and result.reason != "suspended":
+            await self._call("on_phase", self._config.on_phase, "done")
         for hook in self._hooks:
             await self._call("on_event", hook, supervisor.events.RunEnded(session_id=self._id, result=result))
 
     async def model_call_started(self, model: str, request: Request) -> None:
         if self._want_events:
             await self._emit(supervisor.events.ModelCallStarted, model=model, request=request)
-        if self._plan.on_phase and self._phase != "thinking":
+        if self._config.on_phase and self._phase != "thinking":
             self._phase = "thinking"
-            self._call_soon("on_phase", self._plan.on_phase, "thinking")
+            self._call_soon("on_phase", self._config.on_phase, "thinking")
 
     @protected
     def chunk(self, chunk: Chunk) -> None:
         """Never waits, so that a slow callback holds up neither the model nor its gate."""
         self._shown = chunk.kind != "reset"
-        if self._plan.on_phase and chunk.kind == "content" and self._phase != "answering":
+        if self._config.on_phase and chunk.kind == "content" and self._phase != "answering":
             self._phase = "answering"
-            self._call_soon("on_phase", self._plan.on_phase, "answering")
+            self._call_soon("on_phase", self._config.on_phase, "answering")
         for stream in self._streams.get(self._id, ()):
             stream.put(supervisor.events.Streamed(session_id=self._id, chunk=chunk))
-        if self._plan.on_chunk:
-            self._call_soon("on_chunk", self._plan.on_chunk, chunk)
+        if self._config.on_chunk:
+            self._call_soon("on_chunk", self._config.on_chunk, chunk)
 
     async def model_call_ended(self, model: str, began: float, outcome: Reply | ProviderError) -> None:
         reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
@@ -108,6 +118,18 @@ class Listeners(Struct, eq=False):
             await self._emit(
                 supervisor.events.ModelCallEnded, model=model, elapsed=elapsed, reply=reply, error=error
             )
+
+    async def answer_reviewed(self, accepted: str | None, *, is_changed: bool = False) -> None:
+        """Leave readers with the `accepted` text, if there is one, and with nothing else of the answer."""
+        was_streamed = not self._config.accepted_only
+        if was_streamed and accepted is not None and not is_changed:
+            return
+        async with self._deliver():
+            if was_streamed:
+                self.chunk(Chunk("reset"))
+            if accepted is not None:
+                self.chunk(Chunk("content", accepted))
+        self._shown = False
 
     async def tool_call_started(self, call: ToolCall, arguments: Object, key: str) -> None:
         if self._want_events:  # A copy, so that no listener changes a call that has been decided.
@@ -133,17 +155,19 @@ class Listeners(Struct, eq=False):
             await self._reset()
         await self._emit(supervisor.events.Restarting, error=error, attempt=attempt, delay=delay)
 
-    async def _emit(self, kind: type[Event], **fields: Any) -> None:
+    async def _emit(self, kind: type["Event"], **fields: Any) -> None:
         event = kind(session_id=self._id, **fields)
-        for stream in self._streams.get(self._id, ()):
-            stream.put(event)
+        holds_unreviewed_text = "request" in fields or "reply" in fields
+        if not (self._config.accepted_only and holds_unreviewed_text):
+            for stream in self._streams.get(self._id, ()):
+                stream.put(event)
         for hook in self._hooks:
             await self._call("on_event", hook, event)
-        if self._plan.on_tool_progress and kind in (
+        if self._config.on_tool_progress and kind in (
             supervisor.events.ToolCallStarted,
             supervisor.events.ToolCallEnded,
         ):
-            await self._call("on_tool_progress", self._plan.on_tool_progress, event)
+            await self._call("on_tool_progress", self._config.on_tool_progress, event)
 
     async def _reset(self) -> None:
         async with self._deliver():
@@ -155,9 +179,11 @@ class Listeners(Struct, eq=False):
             async with open_plain_nursery() as self._nursery:
                 yield
         finally:
-            self._nursery = self._backlog = None
+            self._nursery = None
+            self._backlog = None
 
     def _call_soon(self, name: str, hook: Hook[Any, object], argument: object) -> None:
+        """Call a callback without waiting for it. Callbacks keep their order."""
         if self._backlog is not None:
             return self._backlog.append((name, hook, argument))
         try:
@@ -183,6 +209,6 @@ class Listeners(Struct, eq=False):
             self._failed(name, error)
 
     def _failed(self, name: str, error: Exception) -> None:
-        if not self._warned:
-            self._warned = True
+        if not self._has_warned:
+            self._has_warned = True
             warn("hook.failed", session_id=self._id, hook=name, error=describe(error))

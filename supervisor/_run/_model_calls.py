@@ -1,62 +1,73 @@
-"""The first half of a supervised step: one model call, through the gate, timeouts, retries and fallbacks."""
+"""The first half of a supervised step: get the conversation ready, and record the model's reply to it."""
 
-from __future__ import annotations
-
+import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import trio
 
-from ...agents import (
-    ConfigError,
-    Message,
-)
+from ...agents import ConfigError, Message
 from ...agents._base import call_hook
 from ...agents._core import as_messages
-from .._policy import (
-    Outgoing,
-    before_model_call,
-    is_out_of_tokens,
-)
+from .._policy import Outgoing, before_model_call
+from .._record import UNREAD
 from .._record import entries as e
-from ._attempts import Paid, ask_model
+from ._attempts import Choice, Paid, ask_model
+from ._context import RunContext
+from ._reviews import review_inputs
 
-if TYPE_CHECKING:
-    from ._context import RunContext
+_STEPS_BETWEEN_YIELDS = 16  # A provider that never waits must not hog the loop.
 
 
-async def call_model(run: RunContext) -> e.Ended | None:
-    """Record the next reply, or return how the run ends for the want of one."""
+async def call_model(run: RunContext, choices: Sequence[Choice]) -> e.Ended | None:
+    """Record the next reply, or return how the run ends for the want of one.
+
+    If a review stops an input, it does neither: the record then says how the run ends.
+    """
+    record = run.record
 
     def keep(paid: Paid) -> None:
         reply = paid.reply
-        run.claim.add(e.Replied(reply.message, reply.stop_reason, paid.model, reply.usage))
+        run.claim.add(e.Replied(reply.message, reply.stop_reason, paid.model, reply.usage, paid.cost))
+        run.output = reply.output if reply.stop_reason == "stop" else UNREAD
         if reply.correction:
             run.claim.add(e.Said(Message("user", reply.correction)))
 
-    if any(is_out_of_tokens(each.record, each.config.limits) for each in run.lineage):
+    if _is_out_of_tokens(run):
         return e.Ended("limited", "max_total_tokens")
-    return await ask_model(run, run.agent, run.choices, await _outgoing(run), keep)
+    if (record.run.iterations + 1) % _STEPS_BETWEEN_YIELDS == 0:
+        await trio.lowlevel.checkpoint()
+    await run.claim.flush()
+    for entry in before_model_call(record, run.config.limits, run.repeats()):
+        run.claim.add(entry)
+    if record.unreviewed and not await review_inputs(run):
+        return None
+    async with run.isolated_if_suspect():
+        return await ask_model(run, run.agent, choices, await _outgoing(run), keep)
+
+
+def _is_out_of_tokens(run: RunContext) -> bool:
+    """A subagent is held to the limit of every run above it too."""
+    for each in run.lineage:
+        limit = each.config.limits.max_total_tokens
+        if limit is not None and each.total_tokens >= limit:
+            return True
+    return False
 
 
 async def _outgoing(run: RunContext) -> Sequence[Message]:
-    record, plan = run.record, run.config
-    if record.run.iterations % 16 == 15:  # A provider that never waits must not hog the loop.
-        await trio.lowlevel.checkpoint()
-    await run.claim.flush()
-    for entry in before_model_call(record, plan.limits):
-        run.claim.add(entry)
-    messages = record.conversation
-    if plan.replaces_system:
-        messages = messages[next((n for n, message in enumerate(messages) if message.role != "system"), 0) :]
-    if plan.shape is None:
+    """The messages to send, without the agent's instructions."""
+    messages: Sequence[Message] = run.record.conversation
+    if "instructions" in run.config.options:  # They stand in for the conversation's own system prompt.
+        messages = list(itertools.dropwhile(lambda message: message.role == "system", messages))
+    if run.config.shape is None:
         return messages
     about = Outgoing(
-        messages=[*messages], session_id=record.id, metadata=record.metadata, deps=run.session.deps
+        messages=[*messages], session_id=run.id, metadata=run.record.metadata, deps=run.session.deps
     )
     try:
-        if shaped := as_messages(await call_hook(plan.shape, about), finished=True):
-            return shaped
-        raise ConfigError("it returned no messages")
+        shaped = as_messages(await call_hook(run.config.shape, about), finished=True)
+        if not shaped:
+            raise ConfigError("it returned no messages")
     except ConfigError as error:
         raise ConfigError(f"the shape hook: {error}") from error
+    return shaped

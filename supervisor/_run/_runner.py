@@ -1,147 +1,343 @@
-"""A session's runner: it holds the claim, and works until the run ends or pauses. The loop is `_loop`."""
+"""A session's runner: it holds the claim, and works until the run ends or pauses. The loop is `_loop`.
 
-from __future__ import annotations
+Invariants:
+
+- Once the run is opened, `execute` gives a result and releases the claim, whatever happens: a crash, a
+  timeout, a cancelled caller or a journal that fails.
+- Only `_end` releases the claim, and only `_end` sets `result`.
+- Listeners hear of the end after the permits are given back, since a hook may want one for more work.
+"""
 
 import contextlib
 import contextvars
 import math
-from collections.abc import Generator
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Generator, Sequence
+from typing import cast
 
 import trio
 from msgspec.structs import replace
 
-from ...agents import Agent, ConfigError, Message
-from ...agents._agent import output_of, take_step
+from ...agents import ConfigError
+from ...agents._agent import instructed, output_of, take_step
 from ...agents._base import describe, first_leaf
 from .. import _log
 from .._errors import JournalError, SessionBusy
 from .._journal import Claim
-from .._policy import RunConfig, RunRequest, backoff, ending_for
-from .._record import PendingCall, Record, Result, is_pause, output_name, result_of
+from .._policy import RunConfig, backoff, ending_for
+from .._record import Below, Finished, Result, open_children, output_name, result_of, state_after
 from .._record import entries as e
-from .._sessions import close_calls
-from . import _model_calls, _tool_calls
-from ._attempts import choices_for
+from .._sessions import close_calls, expire_approvals, notifications, read_below
+from .._time import wall_time
+from ._attempts import Choice, choices_for
 from ._clock import Clock
+from ._context import RunContext, Services
 from ._listeners import Listeners
-from ._state import SessionState
+from ._model_calls import call_model
+from ._opening import Opening, agent_at_work
+from ._reviews import answer_awaits_review, review_answer
+from ._tool_calls import run_tools
 
-if TYPE_CHECKING:
-    from .._fleet import Fleet
-
-current_session = contextvars.ContextVar[str | None]("creche.session", default=None)
-"""The id of the session whose tool, hook or callback this is."""
+enclosing_services = contextvars.ContextVar[frozenset[Services]]("creche.enclosing", default=frozenset())
+"""Those of each supervisor that has a session whose tool, hook or callback this is."""
 
 _LAST_WORDS = 10  # Seconds that hooks get to hear of a run's end, once it or the fleet is being stopped.
-_NO_RESTART: dict[type, str] = {JournalError: "journal", SessionBusy: "journal", ConfigError: "config"}
 
 
 class Runner:
-    claim: Claim
-    record: Record
+    """Raises `ConfigError` when it is made, if a model has no key or no price."""
 
-    def __init__(
-        self, fleet: Fleet, session: SessionState, plan: RunConfig, opening: RunRequest, parent: Runner | None
-    ) -> None:
-        self.fleet, self.session, self.plan, self.opening, self.parent = fleet, session, plan, opening, parent
-        self.id, self.done = session.id, trio.Event()
-        self.services, self.config, self.agent, self.rank = fleet, plan, plan.agent, session.rank
-        self.is_attended = session.index is None
-        self.choices = choices_for(plan.agent, fleet)
-        self.listeners = Listeners(self.id, plan, fleet.on_event, fleet.streams)
+    run: RunContext
+
+    def __init__(self, opening: Opening, services: Services, on_release: Callable[["Runner"], None]) -> None:
+        self.opening = opening
+        self.id = opening.session.id
         self.result: Result | None = None
-        self.error: Exception | None = None
-        self.steps_left = 1 if opening.kind == "step" else math.inf
-        self.descendants = 0
+        self.done = trio.Event()
+        """Whoever calls `execute` sets this afterwards."""
+        self._services = services
+        self._on_release = on_release
+        self._choices: Sequence[Choice] = choices_for(opening.config.agent, services)
+        self._lane = self._choices[0].gate
+        self._has_queue_permit = False
+        self._has_run_permit = False
+        self._steps_left = 1 if opening.request.kind == "step" else math.inf
         self._ending: e.Ended | None = None
-        self._queueing, self._scope = trio.CancelScope(), trio.CancelScope()
-        self.clock = Clock(self._scope, parent and parent.clock)
+        self._scope = trio.CancelScope()
+        self._queueing: trio.CancelScope | None = None
+        self._handed_off: e.HandedOff | None = None
+        self.clock = Clock(self._scope, opening.parent.clock if opening.parent else None)
 
     async def _loop(self) -> None:
+        await self._take_agent()
         while self.result is None:
-            if ending := self._ending or ending_for(self.record, self.plan.limits):
+            if self._ending is None and answer_awaits_review(self.run):
+                await review_answer(self.run)
+            if ending := self._ending or self._ending_by_record():
                 await self._end(ending)
-            elif self.steps_left:
+            elif self._steps_left:
                 await take_step(self)
-                self.steps_left -= 1
+                self._steps_left -= 1
             else:
                 await self._end(e.SUSPENDED)
 
     # The two halves of a step, as `take_step` calls them.
 
     def has_unanswered_calls(self) -> bool:
-        return bool(self.record.calls)
+        return bool(self.run.record.calls)
 
     async def call_model(self) -> None:
-        if ending := await _model_calls.call_model(self):
-            self.end_after_step(ending)
+        if self.run.record.handed_off is not self._handed_off:
+            await self._take_agent()
+        ending = await call_model(self.run, self._choices)
+        self._ending = self._ending or ending
 
     async def run_tools(self) -> None:
-        await _tool_calls.run_tools(self)
+        ending = await run_tools(self.run)
+        self._ending = self._ending or ending
 
-    # What the halves, and the fleet, ask of a runner.
+    # What others may ask of it.
 
-    def end_after_step(self, ending: e.Ended) -> None:
-        """Several subagents may each give a reason. Their approvals add up, and any other reason wins."""
-        if self._ending is None or (self._ending.status == "waiting" and ending.status != "waiting"):
-            self._ending = ending
-        elif self._ending.status == "waiting":
-            self._ending = replace(ending, delegated=self._ending.delegated + ending.delegated)
+    @property
+    def is_cancelled(self) -> bool:
+        return self._ending is e.CANCELLED
+
+    def end_after_step(self) -> None:
+        """Suspend the run once the step under way is over, so that no tool is cut short."""
+        self._steps_left = min(self._steps_left, 1)
 
     def end_now(self, ending: e.Ended) -> None:
         """Cut short whatever it is doing. A cancel beats a suspension."""
-        if self.result:
+        if self.result:  # Only its listeners are left.
             self._scope.deadline = min(self._scope.deadline, trio.current_time() + _LAST_WORDS)
-        else:
-            self._ending = e.CANCELLED if self._ending is e.CANCELLED else ending
+            return
+        if not self.is_cancelled:
+            self._ending = ending
+        if hasattr(self, "run"):
+            self.run.stopped_by = self._ending
+        if self._queueing:
             self._queueing.cancel()
-            self._scope.cancel()
-
-    @property
-    def lineage(self) -> tuple[Runner, ...]:
-        """This runner, its parent, and so on up."""
-        return (self, *self.parent.lineage) if self.parent else (self,)
-
-    @contextlib.contextmanager
-    def waiting_for_model(self) -> Generator[None]:
-        """A wait for the model, which is off the clock and lets other models' sessions in."""
-        with self.clock, contextlib.ExitStack() as loans:
-            for slots in () if self.parent else (self.fleet.slots, self.fleet.places):
-                loans.enter_context(slots.lent(self.choices[0].gate))
-            yield
-
-    async def run_child(self, pending: PendingCall, agent: Agent, task: str) -> Result:
-        id, mine = self.record.key_of(pending), self.session
-        known = pending.child and pending.child.record  # Without a journal, nothing else holds it.
-        pending.child = child = SessionState(id, False, self.record.metadata, mine.deps, mine.rank, known)
-        plan = RunConfig(agent=agent, limits=self.plan.limits, retry=self.plan.retry, shape=self.plan.shape)
-        return await self.fleet.run(child, plan, RunRequest("job", (Message("user", task),)), self)
+        self._scope.cancel()
 
     # From the queue to the result.
 
-    async def execute(self, task_status: trio.TaskStatus[None]) -> Result:
+    async def wait_for_queue_permit(self) -> None:
+        """Wait for room among the sessions that are recorded and not finished, or until `end_now`."""
+        permits = self._services.queue_permits
+        if permits.acquire_nowait(self._lane):
+            self._has_queue_permit = True
+        elif self._ending is None:
+            with trio.CancelScope() as self._queueing:
+                await permits.acquire(self.opening.session.rank_under(self.opening.config), self._lane)
+                self._has_queue_permit = True
+
+    def release_permits(self) -> None:
+        if self._has_run_permit:
+            self._has_run_permit = False
+            self._services.run_permits.release()
+        if self._has_queue_permit:
+            self._has_queue_permit = False
+            self._services.queue_permits.release()
+
+    async def execute(self, on_recorded: Callable[[], None] | None) -> Result:
         """Raises only before the run is recorded. If the caller is cancelled, the session is suspended."""
-        with contextlib.ExitStack() as context, contextlib.ExitStack() as held:
-            await self._wait_for_place(held)
-            if standing := await self._open():
-                return standing
-            context.callback(current_session.reset, current_session.set(self.id))
-            context.callback(_log.bind(self.id))
+        if standing := await self._open():
+            return standing
+        with self._known_as_current():
             try:
-                if task_status is not trio.TASK_STATUS_IGNORED or self.opening.worker:
-                    await self.claim.flush()  # A worker is counted, should the session then kill it.
-                    task_status.started()
+                # A death is counted only if the record says that a runner had the session.
+                if on_recorded or self.run.claim.was_abandoned:
+                    await self.run.claim.flush()
+                if on_recorded:
+                    on_recorded()
                 with self._contained(), self._scope:
-                    await self._wait_for_slot(held)
+                    await self._wait_for_run_permit()
                     await self._supervise()
                 if self._scope.cancelled_caught:
                     self._ending = self._ending or e.Ended("limited", "run_timeout")
             finally:
-                held.close()  # First, since a hook that hears of the end may want a place for more work.
+                self.release_permits()
                 await self._finish()
         assert self.result
         return self.result
+
+    async def _open(self) -> Result | None:
+        """Claim the session and open its run. Returns its last result instead, if that stands."""
+        opening, services = self.opening, self._services
+        claimed_at = wall_time()
+        claim = await services.journal.claim(self.id, take_over=services.lease is not None)
+        opening.session.record = claim.record
+        config = None
+        try:
+            config = await opening.open(claim, services)
+        finally:
+            if config is None:
+                await claim.release()
+        if config is None:
+            return opening.standing_result(
+                claim.record, await read_below(services.journal, claim.record), services
+            )
+        opening.session.is_new = False
+        if opening.request.kind != "step":
+            opening.session.config = config
+        self._begin(claim, config.with_options(opening.request.passing_options), claimed_at)
+        return None
+
+    def _begin(self, claim: Claim, config: RunConfig, claimed_at: float) -> None:
+        session, parent = self.opening.session, self.opening.parent
+        is_awaited = session.index is None and self.opening.request.kind != "due"
+        self.run = RunContext(
+            id=self.id,
+            session=session,
+            services=self._services,
+            parent=parent,
+            claim=claim,
+            record=claim.record,
+            config=config,
+            agent=config.agent,
+            rank=parent.rank if parent else session.rank_under(config),
+            lane=self._lane,
+            is_attended=parent.is_attended if parent else is_awaited,
+            clock=self.clock,
+            listeners=Listeners(self.id, config, self._services.on_event, self._services.streams),
+            claimed_at=claimed_at,
+            stopped_by=self._ending,
+        )
+        if parent:
+            parent.children = parent.children or {}
+            parent.children[self.id] = self.run
+        claim.on_post = self._notice_cancel
+
+    def _notice_cancel(self) -> None:
+        if self.run.record.run.cancelling and self.result is None:
+            self.end_now(e.CANCELLED)
+
+    async def _wait_for_run_permit(self) -> None:
+        """A subagent works under its root's. A run that only has to end needs none."""
+        run = self.run
+        has_work = self._ending is None and self._ending_by_record() in (None, e.AWAITING_APPROVAL)
+        if has_work and run.parent is None:
+            await self._services.run_permits.acquire(run.rank, self._lane)
+            self._has_run_permit = True
+        else:
+            await trio.lowlevel.checkpoint()
+        self.clock.start((run.config.limits.run_timeout or math.inf) - run.record.run.worked)
+        await run.listeners.run_started(run.record.agent, run.parent.id if run.parent else None)
+
+    async def _take_agent(self) -> None:
+        """Get ready to work as the agent that the record names."""
+        run = self.run
+        if run.record.run.cancelling:
+            return
+        if run.record.calls or run.record.holds:
+            await expire_approvals(self._services.journal, run.record)
+        agent = agent_at_work(run.record, run.config, self._services)
+        if agent is not self.opening.config.agent or self._handed_off:
+            self._choices = choices_for(agent, self._services)
+        self._handed_off = run.record.handed_off
+        run.agent = await instructed(agent, self.id, run.record.metadata, run.session.deps)
+
+    def _ending_by_record(self) -> e.Ended | None:
+        return ending_for(self.run.record, self.run.config.limits, self.run.repeats())
+
+    async def _supervise(self) -> None:
+        """Restart the loop from the record when it crashes."""
+        run = self.run
+        crashes_in_a_row = 0
+        progress_at_last_crash = None
+        while True:
+            try:
+                return await self._loop()
+            except Exception as caught:
+                error = cast("Exception", first_leaf(caught))
+            progress = run.record.run.iterations, len(run.record.unanswered())
+            if progress != progress_at_last_crash:
+                crashes_in_a_row = 0
+            crashes_in_a_row += 1
+            progress_at_last_crash = progress
+            if not _may_pass(error) or crashes_in_a_row > run.config.limits.max_restarts:
+                run.error = error
+                self._ending = e.Ended("failed", _reason_for(error), describe(error))
+                return None
+            delay = backoff(crashes_in_a_row, run.config.policy.initial_delay, run.config.policy.max_delay)
+            self._services.ledger.restarts += 1
+            await run.listeners.restarting(error, crashes_in_a_row, delay)
+            await trio.sleep(delay)
+
+    async def _end(self, ending: e.Ended) -> None:
+        """Record the end and set `result`, unless a last post keeps the run going."""
+        run = self.run
+        shape = output_of(run.agent)
+        type_name = output_name(shape) if shape and ending is e.COMPLETED else None
+        ended = replace(ending, output_type=type_name, elapsed=self.clock.elapsed, worked=self.clock.worked)
+        below: Below = {}
+        recorded = e.SUSPENDED  # What stands if the journal fails, since the run can then be resumed.
+        try:
+            try:
+                if ending.reason != "journal":
+                    below = await self._settle_calls(ending) if run.record.calls else below
+                    recorded = ended
+            finally:
+                outbox = notifications(run.record, recorded, run.config.limits)
+                is_released = await run.claim.release(recorded, below=below, outbox=outbox)
+            if not is_released:
+                return
+        except (JournalError, SessionBusy) as error:
+            run.error = error
+            ended = e.Ended("failed", "journal", str(error))
+        self.result = result_of(
+            run.record,
+            shape=shape,
+            output=run.output,
+            below=below,
+            ended=ended,
+            error=run.error,
+            index=run.session.index,
+        )
+
+    async def _settle_calls(self, ending: e.Ended) -> Below:
+        """Close the open calls if the run ends for good. Returns the subagents that stay open."""
+        journal, record = self._services.journal, self.run.record
+        with trio.CancelScope(shield=True):
+            if isinstance(state_after(ending), Finished):
+                await close_calls(journal, self.run.claim, ending)
+            return await read_below(journal, record) if open_children(record) else {}
+
+    async def _finish(self) -> None:
+        """Record the end, if the loop was cut short before it could, and tell the listeners."""
+        run = self.run
+        was_cut_short = self.result is None
+        while self.result is None:
+            await self._end(self._ending_when_cut_short())
+        run.session.result = self.result
+        run.session.result_mark = run.record.run.mark
+        run.children = None
+        self._services.ledger.count_end(self.result)
+        self._on_release(self)
+        if run.listeners.want_the_end(self.result):
+            is_cancelled = self._scope.cancel_called or trio.current_effective_deadline() == -math.inf
+            is_stopping = was_cut_short or is_cancelled
+            self._scope = trio.move_on_after(_LAST_WORDS if is_stopping else math.inf, shield=is_stopping)
+            with self._contained(), self._scope:
+                await run.listeners.run_ended(self.result, quiet=self._services.lease is not None)
+
+    def _ending_when_cut_short(self) -> e.Ended:
+        if any(each.stopped_by is e.CANCELLED for each in self.run.lineage):
+            return e.CANCELLED
+        ending = self._ending or e.SUSPENDED
+        if ending is e.SUSPENDED and self._ending_by_record() is e.AWAITING_APPROVAL:
+            return e.AWAITING_APPROVAL  # Or its approvals would not be listed.
+        return ending
+
+    @contextlib.contextmanager
+    def _known_as_current(self) -> Generator[None]:
+        """Let the session's tools and hooks log its id, and let the supervisor know them for its own."""
+        token = enclosing_services.set(enclosing_services.get() | {self._services})
+        unbind = _log.bind(self.id)
+        try:
+            yield
+        finally:
+            unbind()
+            enclosing_services.reset(token)
 
     @contextlib.contextmanager
     def _contained(self) -> Generator[None]:
@@ -151,109 +347,13 @@ class Runner:
         except* Exception as group:
             _log.warn("session.cleanup_failed", session_id=self.id, traceback=_log.trace(group))
 
-    async def _wait_for_place(self, held: contextlib.ExitStack) -> None:
-        if self.parent or self.opening.kind == "resume":
-            return
-        places, lane = self.fleet.places, self.choices[0].gate
-        if not places.acquire_nowait(lane):
-            with self._queueing:
-                await places.acquire(self.session.rank, lane)
-        if not self._queueing.cancelled_caught:
-            held.callback(places.release)
-        if self._ending is not e.CANCELLED:  # A cancel goes on, to be recorded.
-            self.fleet.check_open()
 
-    async def _open(self) -> Result | None:
-        """Claim the session and open its run. Returns its last result instead, if that stands."""
-        session, agent = self.session, self.plan.agent
-        self.claim = await self.fleet.journal.claim(self.id, take_over=self.fleet.lease is not None)
-        self.record = session.record = record = self.claim.record
-        entries = None
-        try:
-            wanted = self.opening.entries(record)
-            if wanted and record.opened is None:
-                self.claim.add(e.opened(agent.name, session.metadata, parent=self.parent and self.parent.id))
-            for entry in wanted or ():
-                self.claim.add(entry)
-            entries, session.is_new = wanted, False
-        finally:
-            if entries is None:
-                await self.claim.release()
-        if entries is None:
-            return result_of(record, output=output_of(agent), index=session.index)
-        self.fleet.parking.remove(self.id)
-        if self.opening.kind != "step":
-            session.plan = self.plan
-        return None
+def _reason_for(error: Exception) -> str:
+    if isinstance(error, (JournalError, SessionBusy)):
+        return "journal"
+    return "config" if isinstance(error, ConfigError) else "crash"
 
-    async def _wait_for_slot(self, held: contextlib.ExitStack) -> None:
-        if self.parent or self._ending or ending_for(self.record, self.plan.limits):
-            await trio.lowlevel.checkpoint()
-        else:
-            await self.fleet.slots.acquire(self.session.rank, self.choices[0].gate)
-            held.callback(self.fleet.slots.release)
-        self.clock.start((self.plan.limits.run_timeout or math.inf) - self.record.run.worked)
-        await self.listeners.run_started(self.parent and self.parent.id)
 
-    async def _supervise(self) -> None:
-        """Restart the loop from the record when it crashes."""
-        crashes, before, policy = 0, None, self.plan.policy
-        while True:
-            try:
-                return await self._loop()
-            except Exception as caught:
-                error = cast("Exception", first_leaf(caught))
-            progress = self.record.run.iterations, len(self.record.unanswered())
-            crashes, before = crashes + 1 if progress == before else 1, progress
-            reason = _NO_RESTART.get(type(error), "crash")
-            if reason != "crash" or crashes > self.plan.limits.max_restarts:
-                self.error, self._ending = error, e.Ended("failed", reason, describe(error))
-                return None
-            delay = backoff(crashes, policy.initial_delay, policy.max_delay)
-            self.fleet.ledger.restarts += 1
-            await self.listeners.restarting(error, crashes, delay)
-            await trio.sleep(delay)
-
-    async def _end(self, ending: e.Ended) -> None:
-        """Record the end and set `result`, unless a last post keeps the run going."""
-        output = output_of(self.plan.agent)
-        kind = output_name(output) if output and ending is e.COMPLETED else None
-        ended = replace(ending, output_type=kind, elapsed=self.clock.elapsed, worked=self.clock.worked)
-        recorded = e.SUSPENDED  # What stands if the journal fails, since the run can then be resumed.
-        try:
-            try:
-                if ending.reason != "journal":
-                    if self.record.calls and not is_pause(ending):
-                        with trio.CancelScope(shield=True):
-                            await close_calls(self.fleet.journal, self.claim, ending)
-                    recorded = ended
-            finally:
-                is_released = await self.claim.release(recorded)
-            if not is_released:
-                return
-        except (JournalError, SessionBusy) as error:
-            self.error, ended = error, e.Ended("failed", "journal", str(error))
-        index = self.session.index
-        self.result = result_of(self.record, output=output, ended=ended, error=self.error, index=index)
-
-    async def _finish(self) -> None:
-        """Record the end, if the loop was cut short before it could, and tell the listeners."""
-        was_cut_short = self.result is None
-        if was_cut_short:
-            ending = self._ending or e.SUSPENDED
-            if any(runner._ending is e.CANCELLED for runner in self.lineage):
-                ending = e.CANCELLED
-            elif ending is e.SUSPENDED and ending_for(self.record, self.plan.limits) is e.WAITING:
-                ending = e.WAITING  # Or its approvals would not be listed.
-            await self._end(ending)
-        assert self.result
-        self.session.result = self.result
-        self.fleet.ledger.count_end(self.result)
-        self.fleet.let_go(self)
-        if self.listeners.want_the_end(self.result):
-            stopping = (
-                was_cut_short or self._scope.cancel_called or trio.current_effective_deadline() == -math.inf
-            )
-            self._scope = trio.move_on_after(_LAST_WORDS if stopping else math.inf, shield=stopping)
-            with self._contained(), self._scope:
-                await self.listeners.run_ended(self.result, quiet=self.fleet.lease is not None)
+def _may_pass(error: Exception) -> bool:
+    """Whether a restart could help. One after a failed `assert` would only hide it from a user's test."""
+    return _reason_for(error) == "crash" and not isinstance(error, AssertionError)

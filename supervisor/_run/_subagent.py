@@ -1,23 +1,18 @@
 """Supervision trees: a tool that runs a child session inside its parent's task."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from ...agents import Agent, ConfigError, Message, Tool, ToolError, Usage
+from ...agents import Agent, ConfigError, Message, Tool, ToolError
 from ...agents._agent import failure, text_instructions_of
-from ...agents._base import Object
-from ...agents._core import NO_USAGE
-from .._errors import JournalError, RunError, SessionBusy
-from .._record import PendingCall, split_approval_id
+from .._errors import CannotResume, JournalError, SessionBusy
+from .._policy import RunRequest
+from .._record import OpenCall, Result, RunError
 from .._record import entries as e
 from ._attempts import choices_for
-
-if TYPE_CHECKING:
-    from ._runner import Runner
+from ._context import RunContext
+from ._state import SessionState
 
 _TASK = {"type": "string", "description": "The whole task. The agent sees nothing else of this conversation."}
 _OF_THE_ENDPOINT = ("auth", "quota", "outage", "unreachable")
@@ -39,7 +34,7 @@ def subagent(agent: Agent, *, name: str | None = None, description: str | None =
     about = f"Hand a task to the agent {agent.name!r}, and get its answer. "
     about += text_instructions_of(agent)[:300]
     return Tool(
-        name or re.sub(r"[^A-Za-z0-9_-]+", "_", agent.name)[:64],
+        name or as_tool_name(agent.name),
         about.strip() if description is None else description,
         Delegate(agent),
         {"properties": {"task": _TASK}, "required": ["task"]},
@@ -47,40 +42,48 @@ def subagent(agent: Agent, *, name: str | None = None, description: str | None =
     )
 
 
-async def delegate(
-    runner: Runner, pending: PendingCall, to: Delegate, arguments: Object
-) -> tuple[Message, Usage] | None:
-    """The child's answer and usage, or `None` if it has paused, which pauses its parent too."""
-    limits, root = runner.plan.limits, runner.lineage[-1]
+def as_tool_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", text)[:64]
+
+
+async def delegate(run: RunContext, call: OpenCall, to: Delegate, task: str) -> Message | e.Ended:
+    """The call's result, or if the child has only paused, the ending with which its parent pauses too."""
     try:
-        if limits.max_depth and len(runner.lineage) > limits.max_depth:
-            raise ToolError(f"subagents may be {limits.max_depth} deep (max_depth); do this task yourself")
-        if limits.max_children and root.descendants >= limits.max_children:
-            raise ToolError(f"at most {limits.max_children} subagents run at once (max_children); try later")
-        root.descendants += 1
-        try:
-            result = await runner.run_child(pending, to.agent, arguments["task"])
-        finally:
-            root.descendants -= 1
-    except (ToolError, ConfigError) as error:
-        return failure(pending.call, error), NO_USAGE
+        result = await _run_child(run, run.record.key_of(call), to.agent, task)
     except (JournalError, SessionBusy) as error:
-        return runner.end_after_step(e.Ended("failed", "journal", str(error)))
+        return e.Ended("failed", "journal", str(error))
+    except CannotResume as error:
+        run.error = error
+        return e.Ended("failed", "config", str(error), paused=True)
+    except (ToolError, ConfigError) as error:
+        return failure(call.call, error)
     if result.status == "completed":
-        return pending.call.result(result.conversation[-1].content), result.usage
-    if result.status == "waiting":
-        asked = [e.Delegated(*split_approval_id(a.id), a.call, a.reason) for a in result.approvals]
-        return runner.end_after_step(e.Ended("waiting", "approval", delegated=tuple(asked)))
-    if result.reason in ("budget", "suspended", "journal"):
-        return runner.end_after_step(
-            e.Ended(result.status, result.reason, result.error and str(result.error))
-        )
-    if result.reason in _OF_THE_ENDPOINT and _shares_its_only_model(runner, to.agent):
+        return call.call.result(result.conversation[-1].content)
+    if result.status == "waiting" or result.reason in ("budget", "suspended", "journal"):
+        return e.Ended(result.status, result.reason, str(result.error) if result.error else None)
+    if result.reason in _OF_THE_ENDPOINT and _shares_its_only_model(run, to.agent):
         # The parent would fail too, and once resumed would hand the task to a new child, to be done again.
-        runner.error = result.error
-        return runner.end_after_step(e.Ended("failed", result.reason, str(result.error), paused=True))
-    return failure(pending.call, RunError(result)), result.usage
+        run.error = result.error
+        return e.Ended("failed", result.reason, str(result.error), paused=True)
+    return failure(call.call, RunError(result))
 
 
-def _shares_its_only_model(runner: Runner, child: Agent) -> bool:
-    return {each.gate for each in runner.choices} <= {each.gate for each in choices_for(child, runner.fleet)}
+async def _run_child(run: RunContext, id: str, agent: Agent, task: str) -> Result:
+    limits = run.config.limits
+    root = run.lineage[-1]
+    if limits.max_depth and len(run.lineage) > limits.max_depth:
+        raise ToolError(f"subagents may be {limits.max_depth} deep (max_depth); do this task yourself")
+    if limits.max_children and root.descendants >= limits.max_children:
+        raise ToolError(f"at most {limits.max_children} subagents run at once (max_children); try later")
+    child = SessionState(id, False, run.record.metadata, run.session.deps, run.session.age)
+    request = RunRequest("job", (Message("user", task),))
+    root.descendants += 1
+    try:
+        return await run.services.run_child(child, run.config.for_subagent(agent), request, run)
+    finally:
+        root.descendants -= 1
+
+
+def _shares_its_only_model(run: RunContext, child: Agent) -> bool:
+    parents = {choice.gate for choice in choices_for(run.agent, run.services)}
+    return parents <= {choice.gate for choice in choices_for(child, run.services)}

@@ -4,7 +4,7 @@ from ._approvals import expire_approvals
 from ._closing import close_calls, end_run, notifications
 from ._history import Changes, Entry, Watch
 from ._host import Host
-from ._posts import check_mailbox, check_monitor, opening_of
+from ._posts import check_mailbox, check_monitor, open_once, opening_of, post_mail
 from ._reading import Standing, read_below, read_known, read_standing, root_of, standing_of
 from ._sessions import Sessions, open_sessions
 
@@ -21,8 +21,10 @@ __all__ = [
     "end_run",
     "expire_approvals",
     "notifications",
+    "open_once",
     "open_sessions",
     "opening_of",
+    "post_mail",
     "read_below",
     "read_known",
     "read_standing",

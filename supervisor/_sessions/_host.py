@@ -1,10 +1,9 @@
 """What the process that holds a `Sessions` adds to it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from ...agents import Agent, Message
-from .._policy import Screened
+from ...agents import Agent
+from .._policy import ReviewHook
 from .._record import entries as e
 
 
@@ -13,10 +12,8 @@ class Host:
 
     agents: Mapping[str, Agent] = {}
     """By name, for the types of their answers."""
-
-    async def screen(self, messages: tuple[Message, ...], id: str, metadata: Mapping[str, Any]) -> Screened:
-        """An input as it may be stored. What is not reviewed here is reviewed by the session's runner."""
-        return Screened(messages)
+    review: Sequence[ReviewHook] = ()
+    """For input, before it is stored. What is not reviewed here is reviewed by the session's runner."""
 
     def place(self, opened: e.Opened) -> e.Opened:
         """A submitted job, marked for whoever is to run it."""

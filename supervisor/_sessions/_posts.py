@@ -1,13 +1,16 @@
 """What callers post to a session, checked before anything is recorded."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...agents import ConfigError, Message
-from ...agents._base import Object, clean, dumps, loads, too_deep
+from ...agents._base import Object, check_type, clean, dumps, loads, too_deep
 from .._errors import UnknownSession
 from .._journal import Journal
-from .._policy import Screened
+from .._policy import ReviewHook, Screened, screen
 from .._record import Record
 from .._record import entries as e
 
@@ -30,11 +33,29 @@ def opening_of(agent: str, metadata: Object, terms: e.Terms | None, input: Scree
     )
 
 
-def mail_of(message: Message, wake: bool, key: str | None) -> e.Mailed:
+async def open_once(journal: Journal, id: str, opened: e.Opened) -> bool:
+    """Post the entry that makes a session. Returns false if another caller's got there first."""
+    standing = await journal.post(id, opened)
+    return isinstance(standing, e.Opened) and standing.token == opened.token
+
+
+async def post_mail(
+    journal: Journal,
+    record: Record,
+    message: Message,
+    wake: bool,
+    key: str | None,
+    review: Sequence[ReviewHook],
+    deps: Any,
+) -> None:
+    """Check mail, put it before any `review` hooks, and record it as they left it."""
     if message.role == "tool":
         raise ConfigError("mail is from the user, the system or the assistant; a tool's result is not mail")
     check_label("key", key)
-    return e.Mailed(message, wake, key)
+    check_type("wake", wake, bool)
+    check_mailbox(record, e.Mailed(message, wake))
+    (mail,) = (await screen(review, (message,), record.id, record.metadata, deps)).as_mail()
+    await journal.post(record.id, replace(mail, wake=wake, key=key))
 
 
 def signal_of(name: str, value: Any, key: str | None, by: str | None) -> e.Signalled:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...agents import Agent, Attachment, ConfigError, Message
 from ...agents._agent import output_of
-from ...agents._base import check_number, check_type, protected, protected_block, suggest
+from ...agents._base import check_number, protected, protected_block, suggest
 from ...agents._core import Role
 from .._errors import SessionBusy, UnknownSession
 from .._journal import Filter, Journal, Line, Location, open_journal
@@ -26,6 +26,7 @@ from .._policy import (
     checked,
     checked_id,
     portable_options,
+    screen,
 )
 from .._record import (
     STATUSES,
@@ -47,7 +48,7 @@ from ._closing import end_run
 from ._forks import fork_opening
 from ._history import Changes, Entry, Watch, entry_of
 from ._host import Host
-from ._posts import check_label, check_mailbox, check_monitor, mail_of, opening_of, signal_of
+from ._posts import check_label, check_mailbox, check_monitor, open_once, opening_of, post_mail, signal_of
 from ._reading import Standing, read_below, read_known, root_of, standing_of
 
 MAX_PAGE = 10_000
@@ -198,10 +199,11 @@ class Sessions:
         known = await self._journal.read(id) if job.id is not None else None
         if known is None:
             await check_monitor(self._journal, terms)
-            opened = opening_of(name, metadata, terms, await self._host.screen(job.input, id, metadata))
+            screened = await screen(self._host.review, job.input, id, metadata, None)
+            opened = opening_of(name, metadata, terms, screened)
             opened = replace(opened, not_before=wall_time() + min(delay, 1e300) if delay else None)
             opened = self._host.place(opened)
-            if await self._journal.post(id, opened) != opened:
+            if not await open_once(self._journal, id, opened):
                 known = await self._journal.read(id)
         if known:
             check_input(known.record, job.input)
@@ -223,13 +225,10 @@ class Sessions:
 
         With `wake`, a session that has no run under way starts one. Two sends with one `key` are one.
         """
-        check_type("wake", wake, bool)
-        mail = mail_of(Message(role, text, attachments=tuple(attachments)), wake, key)
+        message = Message(role, text, attachments=tuple(attachments))
         await trio.lowlevel.checkpoint_if_cancelled()
         record = await self._read(id)
-        check_mailbox(record, mail)
-        (screened,) = (await self._host.screen((mail.message,), record.id, record.metadata)).as_mail()
-        await self._journal.post(record.id, replace(mail, message=screened.message, verdict=screened.verdict))
+        await post_mail(self._journal, record, message, wake, key, self._host.review, None)
         if wake:
             await self._host.nudge(record.id)
         await trio.lowlevel.cancel_shielded_checkpoint()
@@ -298,7 +297,7 @@ class Sessions:
         await trio.lowlevel.checkpoint()
         record = await self._read(id)
         opened = fork_opening(record, step)
-        if await self._journal.read(fork_id) or await self._journal.post(fork_id, opened) != opened:
+        if await self._journal.read(fork_id) or not await open_once(self._journal, fork_id, opened):
             raise ConfigError(f"session {fork_id!r} already exists; give the fork another new_id")
         return fork_id
 

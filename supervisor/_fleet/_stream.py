@@ -15,7 +15,9 @@ class EventStream:
     """It ends with the run. A reader that falls behind loses the oldest events."""
 
     def __init__(self, session_id: str) -> None:
-        self._session_id, self._missed, self._over = session_id, 0, False
+        self._session_id = session_id
+        self._missed = 0
+        self._over = False
         self._events = collections.deque[Event](maxlen=MAX_BUFFERED)
         self._readers = trio.lowlevel.ParkingLot()
 

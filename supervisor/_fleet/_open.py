@@ -1,0 +1,144 @@
+"""Opening a supervisor: its options, and the order in which its parts start and stop."""
+
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ...agents import Agent, ConfigError
+from ...agents._base import Hook, check_number, open_plain_nursery, protected_block
+from ...agents.providers._transport import Connections
+from .._capacity import Gates, Ledger
+from .._journal import Location, open_journal
+from .._policy import (
+    Budget,
+    Defaults,
+    Limits,
+    PermissionHook,
+    RateLimit,
+    RetryHook,
+    RetryPolicy,
+    ReviewHook,
+    ShapeHook,
+    check_hook,
+    checked_limits,
+    hooks_of,
+)
+from .._run import agents_by_name, choices_for
+from ._fleet import Fleet
+from ._scheduler import DepsHook, Scheduler
+from ._supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from ..events import Event
+
+
+@protected_block
+async def open_supervisor(
+    *,
+    max_sessions: int = 1000,
+    max_queued: int = 10_000,
+    limits: Limits | None = None,
+    retry: RetryHook | None = None,
+    permission: PermissionHook | Sequence[PermissionHook] | None = None,
+    journal: Location | None = None,
+    rate_limits: RateLimit | Mapping[str, RateLimit] | None = None,
+    budget: Budget | None = None,
+    shape: ShapeHook | None = None,
+    on_event: Hook["Event", object] | Sequence[Hook["Event", object]] | None = None,
+    review: ReviewHook | Sequence[ReviewHook] | None = None,
+    agents: Agent | Iterable[Agent] | None = None,
+    deps: DepsHook | None = None,
+    _lease: float | None = None,
+) -> AsyncGenerator[Supervisor]:
+    """A supervisor, for the length of the block.
+
+    With `agents`, it answers for their sessions: it runs each one that is submitted, suspended, woken or
+    done waiting. `deps` then makes a session's live objects from its `SessionInfo`.
+
+    Leaving the block waits for running sessions. An exception or a cancellation suspends them instead,
+    and reaches the caller as it was raised.
+    """
+    check_number("max_sessions", max_sessions, whole=True)
+    check_number("max_queued", max_queued, whole=True, zero=True)
+    defaults = _defaults(limits, retry, shape, review)
+    served = _served(agents, deps)
+    rate_limits = _rate_limits(rate_limits)
+    ledger = Ledger(_budget(budget), trio.current_time())
+    permission = hooks_of("permission", permission)
+    on_event = hooks_of("on_event", on_event)
+    async with (
+        open_journal(journal, max_kept=max(1000, max_sessions)) as opened,
+        open_plain_nursery() as nursery,
+    ):
+        fleet = Fleet(
+            nursery,
+            opened,
+            Gates(rate_limits, nursery),
+            ledger,
+            max_sessions=max_sessions,
+            max_queued=max_queued,
+            permission=permission,
+            on_event=on_event,
+            agents=served,
+            lease=_lease,
+        )
+        for agent in served.values():  # A missing key or price is raised now, and not for each session.
+            choices_for(agent, fleet.services)
+        scheduler = Scheduler(fleet, defaults, deps) if served and _lease is None else None
+        try:
+            if scheduler:
+                nursery.start_soon(scheduler.serve)
+            yield Supervisor(fleet, defaults, has_deps=deps is not None)
+            if scheduler:
+                scheduler.stop()
+            await fleet.wait_idle()
+        finally:
+            if scheduler:
+                scheduler.stop()
+            fleet.suspend_all()
+            with trio.CancelScope(shield=True):
+                await fleet.wait_idle()
+            fleet.is_over = True
+            Connections.current().close_idle()
+
+
+def _defaults(
+    limits: Limits | None, retry: RetryHook | None, shape: ShapeHook | None, review: object
+) -> Defaults:
+    retry = RetryPolicy() if retry is None else retry
+    check_hook("retry", retry)
+    if shape is not None:
+        check_hook("shape", shape)
+    return Defaults(
+        limits=checked_limits(limits or Limits()), retry=retry, shape=shape, review=hooks_of("review", review)
+    )
+
+
+def _served(agents: Agent | Iterable[Agent] | None, deps: DepsHook | None) -> Mapping[str, Agent]:
+    if deps is not None:
+        check_hook("deps", deps)
+        if agents is None:
+            raise ConfigError("deps= is for the sessions of agents=; give a run its own with run(deps=...)")
+    if agents is None:
+        return {}
+    return agents_by_name(
+        agents if isinstance(agents, Iterable) and not isinstance(agents, str) else [agents]
+    )
+
+
+def _budget(budget: object) -> Budget:
+    if budget is not None and not isinstance(budget, Budget):
+        raise ConfigError(
+            f"budget must be Budget(tokens=...) or Budget(cost=..., prices=...), not {budget!r}"
+        )
+    return budget or Budget()
+
+
+def _rate_limits(given: Any) -> Mapping[str, RateLimit]:
+    if given is None:
+        return {}
+    table: Any = {"*": given} if isinstance(given, RateLimit) else given
+    if not hasattr(table, "values") or not all(isinstance(limit, RateLimit) for limit in table.values()):
+        raise ConfigError(f"rate_limits must be RateLimit(...) or {{model: RateLimit(...)}}, not {given!r}")
+    return table

@@ -1,0 +1,217 @@
+"""For `agents=`: taking up whichever of those agents' sessions are due, in this process or after another.
+
+The journal says which sessions are worth a look, and each one's record says whether it can go on. The
+scheduler keeps nothing that a crash could lose. Several may share a journal: of two that reach for one
+session, the claim lets one through.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import trio
+
+from ...agents import Agent, CrecheError
+from ...agents._base import Hook, call_hook, describe, protected
+from .._errors import SessionBusy
+from .._journal import Stored
+from .._log import warn
+from .._policy import Defaults, RunRequest, config_for
+from .._record import NEVER, Active, SessionInfo, Suspended, listing_of
+from .._run import Opening, SessionState, ages
+from .._sessions import Standing, standing_of
+from .._time import sleep_until, wall_time
+from ._fleet import Fleet
+
+DepsHook = Hook[SessionInfo, Any]
+
+_PAGE = 500
+_REST = 30  # Seconds for which a session that could not go on here is left to other processes.
+_MAX_RESTING = 1000
+_AFTER_AN_ERROR = 1
+
+
+class Scheduler:
+    def __init__(self, fleet: Fleet, defaults: Defaults, deps: DepsHook | None) -> None:
+        self._fleet = fleet
+        self._journal = fleet.journal
+        self._agents: Mapping[str, Agent] = fleet.services.agents
+        self._defaults = defaults
+        self._deps = deps
+        self._adopted = 0
+        self._opening: set[str] = set()
+        """Those that it has reached for, and that the journal may still list as due."""
+        self._resting: dict[str, float] = {}
+        """Until when each is passed over, the soonest first."""
+        self._preparing: set[trio.CancelScope] = set()
+        self._is_stopped = False
+        self._nap = trio.CancelScope()
+        self._journal.on_due = self._wake
+
+    @protected
+    async def serve(self) -> None:
+        """Work until `stop`, or until the fleet is closed."""
+        while self._is_serving:
+            self._nap = trio.CancelScope()  # Before the look, so that a call during it is not missed.
+            try:
+                next_at = await self._take_up_due()
+            except CrecheError as error:
+                warn("scheduler.failed", error=str(error))
+                await trio.sleep(_AFTER_AN_ERROR)
+                continue
+            with self._nap:
+                await sleep_until(
+                    min(next_at, wall_time() + self._journal.poll_interval, *self._next_rest_end())
+                )
+
+    def stop(self) -> None:
+        """Take up no more sessions. Those that are running go on."""
+        self._is_stopped = True
+        self._wake()
+        for scope in self._preparing:
+            scope.cancel()
+
+    @property
+    def _is_serving(self) -> bool:
+        return not (self._is_stopped or self._fleet.is_closed)
+
+    def _wake(self) -> None:
+        self._nap.cancel()
+
+    async def _take_up_due(self) -> float:
+        """Start as many due sessions as there is room for. Returns when to look again."""
+        room = min(self._fleet.max_sessions - self._adopted, _PAGE)
+        if room <= 0:
+            return NEVER  # The next to end will call.
+        self._end_rests()
+        skip = self._opening | self._resting.keys()
+        due = await self._journal.due(agents=self._agents, queue=None, limit=room, skip=skip)
+        if due.ids:
+            async with trio.open_nursery() as nursery:
+                for id, stored in zip(due.ids, await self._read(due.ids), strict=True):
+                    await self._consider(id, stored, nursery)
+        return 0 if len(due.ids) == room else due.next_at
+
+    async def _read(self, ids: Sequence[str]) -> list[Stored | None]:
+        """One damaged record must not keep the others from being read."""
+        try:
+            return list(await self._journal.read_many(ids))
+        except CrecheError as error:
+            if len(ids) > 1:
+                return [each for id in ids for each in await self._read([id])]
+            warn("session.not_resumed", session_id=ids[0], error=str(error))
+            return [None]
+
+    async def _consider(self, id: str, stored: Stored | None, nursery: trio.Nursery) -> None:
+        if stored is None:
+            return await self._rest(id)
+        standing = await standing_of(self._journal, stored)
+        if isinstance(standing.state, Active) or not self._is_serving:
+            return None
+        until = self._not_before(standing)
+        if until > wall_time():
+            nursery.start_soon(self._postpone, id, until, standing.version)
+        else:
+            self._adopted += 1
+            self._opening.add(id)
+            self._fleet.nursery.start_soon(self._run, standing)
+        return None
+
+    def _not_before(self, standing: Standing) -> float:
+        listing = listing_of(standing.record)
+        if not listing.is_adoptable:
+            return NEVER
+        is_over_budget = standing.state == Suspended("budget") and not standing.record.run.cancelling
+        if is_over_budget and self._fleet.ledger.is_spent_for(listing.group):
+            return wall_time() + _REST
+        return standing.due
+
+    async def _postpone(self, id: str, until: float, version: int) -> None:
+        try:
+            await self._journal.postpone(id, until, version)
+        except CrecheError as error:
+            warn("scheduler.failed", error=str(error))
+            self._resting[id] = wall_time() + _REST
+
+    @protected
+    async def _run(self, standing: Standing) -> None:
+        id = standing.record.id
+        is_claimed = False
+
+        def on_recorded() -> None:
+            nonlocal is_claimed
+            is_claimed = True
+            self._opening.discard(id)
+
+        try:
+            opening = await self._prepare(standing)
+            if opening and self._is_serving:
+                result = await self._fleet.adopt(opening, on_recorded)
+                if result.reason in ("budget", "journal"):
+                    await self._rest(id)
+        except SessionBusy:  # Another runner got there first.
+            pass
+        except Exception as error:
+            warn("session.not_resumed", session_id=id, error=describe(error))
+            await self._rest(id)
+        finally:
+            if not is_claimed:
+                self._opening.discard(id)
+            self._adopted -= 1
+            self._wake()
+
+    async def _prepare(self, standing: Standing) -> Opening | None:
+        """`None` if the session is not this task's to run after all. `stop` cuts a slow `deps` hook short."""
+        with trio.CancelScope() as scope:
+            self._preparing.add(scope)
+            try:
+                if self._is_serving and not await self._is_others_here(standing.record.id):
+                    return await self._opening_for(standing)
+            finally:
+                self._preparing.remove(scope)
+        return None
+
+    async def _is_others_here(self, id: str) -> bool:
+        """Whether a caller in this process has the session, and has now had its turn with it."""
+        fleet = self._fleet
+        is_parked = id in fleet.parking
+        if is_parked:
+            fleet.parking.look_soon(id)
+            await fleet.parking.wait_looked(id)
+        if runner := fleet.live.get(id):
+            await runner.done.wait()
+        return is_parked or runner is not None
+
+    async def _opening_for(self, standing: Standing) -> Opening | None:
+        record = standing.record
+        agent = self._agents.get(record.agent)
+        if agent is None:  # It was handed off since the journal listed it.
+            return None
+        deps = None
+        if self._deps:
+            (info,) = await self._journal.infos([record.id])
+            if info is None:
+                return None
+            deps = await call_hook(self._deps, info)
+        session = SessionState(record.id, False, record.metadata, deps, next(ages))
+        return Opening(session, config_for(agent, self._defaults), RunRequest("due"), is_adopted=True)
+
+    async def _rest(self, id: str) -> None:
+        """Pass a session over for a while. If there are too many to remember, every process does."""
+        until = wall_time() + _REST
+        if len(self._resting) >= _MAX_RESTING:
+            try:
+                if stored := await self._journal.read(id):
+                    return await self._journal.postpone(id, until, stored.version)
+            except CrecheError as error:
+                warn("scheduler.failed", error=str(error))
+        self._resting.pop(id, None)
+        self._resting[id] = until
+        return None
+
+    def _end_rests(self) -> None:
+        now = wall_time()
+        while self._resting and self._next_rest_end()[0] <= now:
+            del self._resting[next(iter(self._resting))]
+
+    def _next_rest_end(self) -> list[float]:
+        return [next(iter(self._resting.values()))] if self._resting else []

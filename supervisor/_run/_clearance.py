@@ -1,0 +1,149 @@
+"""Which open calls may run, and with what arguments.
+
+No call runs wider than its record allows, whatever has been deployed since:
+
+- An approval covers a call as its tool's parameters stood then. If they have changed, the call is refused.
+- A call that has started runs again only if its tool was idempotent then, and still is.
+- A run is not resumed at all by an agent that lacks a tool which the record has promised to run.
+"""
+
+import weakref
+from typing import NamedTuple
+
+import attrs
+
+from ...agents import Agent, ConfigError, Message, Tool, ToolError
+from ...agents._agent import concurrently, failure, resolve
+from ...agents._base import Object, protected
+from ...agents._core import signature_of_schema
+from .._policy import Ask, Deny, PermissionRequest, consult, with_defaults
+from .._record import OpenCall, Record
+from .._record import entries as e
+from .._time import wall_time
+from ._context import RunContext
+from ._results import answer, is_past_running
+
+_signatures: dict[int, str] = {}  # By the id of a tool that is alive.
+
+
+class Cleared(NamedTuple):
+    """A call whose tool exists, with arguments that fit it."""
+
+    call: OpenCall
+    tool: Tool
+    arguments: Object
+
+
+async def clear_calls(run: RunContext) -> list[Cleared]:
+    """Answer the calls that cannot or must not run, have the hooks decide the rest, and return those.
+
+    Some of them may now wait for a person.
+    """
+    cleared = await _answer_refused(run)
+    if not run.services.permission:
+        return cleared
+    undecided = [each for each in cleared if _needs_hooks(each)]
+    if not undecided:
+        return cleared
+    with run.clock:
+        await concurrently(lambda each: _decide(run, each), undecided)
+    return await _answer_refused(run)
+
+
+def check_has_tools(record: Record, agent: Agent) -> None:
+    """Raises `ConfigError` if `agent` would have to drop a call that is approved, or is to run again."""
+    for call in record.unanswered():
+        if _is_promised(record, call) and all(tool.name != call.call.name for tool in agent.tools):
+            raise ConfigError(
+                f"it has a call to {call.call.name} to make, and the agent {agent.name!r} has no such tool. "
+                "Resume it with an agent that has, or cancel it"
+            )
+
+
+def _is_promised(record: Record, call: OpenCall) -> bool:
+    if call.started:
+        return bool(call.started.idempotent or call.is_delegated) and not is_past_running(record, call)
+    return call.decided.allowed if call.decided else call.asked is not None
+
+
+async def _answer_refused(run: RunContext) -> list[Cleared]:
+    cleared: list[Cleared] = []
+    for call in run.record.unanswered():
+        if is_past_running(run.record, call):
+            continue
+        outcome = _clear(run, call)
+        if isinstance(outcome, Cleared):
+            cleared.append(outcome)
+        else:
+            await answer(run, call, outcome)
+    return cleared
+
+
+def _clear(run: RunContext, call: OpenCall) -> Cleared | Message:
+    """The call made ready to run, or else the result that says why it will not."""
+    try:
+        if call.decided and not call.decided.allowed:
+            why = f": {call.decided.reason}" if call.decided.reason else "."
+            raise ToolError(f"this call was denied and did not run{why}")
+        rewritten = call.rewritten
+        wanted = call.call if rewritten is None else attrs.evolve(call.call, arguments=rewritten)
+        tool, arguments = resolve(run.agent, wanted)
+        can_ask_hooks_again = run.services.permission and not (call.asked or call.started)
+        if _has_changed(tool, call) and not can_ask_hooks_again:
+            raise ToolError(
+                f"this call did not run, because the parameters of {tool.name} have changed since it was "
+                "put up for approval. Make the call again if it is still wanted."
+            )
+    except ToolError as error:
+        return call.cut_short("interrupted") if call.started else failure(call.call, error)
+    if call.started and not (tool.idempotent and call.started.idempotent is not False):
+        return call.cut_short("interrupted")
+    return Cleared(call, tool, arguments)
+
+
+def _has_changed(tool: Tool, call: OpenCall) -> bool:
+    """Whether the tool's parameters differ from those under which the call was decided or shown."""
+    if call.asked:
+        return signature_of_schema(call.asked.schema) != _signature_of(tool)
+    return call.decided is not None and call.decided.signature not in (None, _signature_of(tool))
+
+
+def _signature_of(tool: Tool) -> str:
+    if id(tool) not in _signatures:
+        _signatures[id(tool)] = signature_of_schema(tool.parameters)
+        weakref.finalize(tool, _signatures.pop, id(tool))
+    return _signatures[id(tool)]
+
+
+def _needs_hooks(cleared: Cleared) -> bool:
+    """A new call does. So does one that a person edited, since a hook's denial beats their approval."""
+    call = cleared.call
+    if call.started:
+        return False
+    if call.decided is None:
+        return call.asked is None
+    if call.decided.by_person:
+        return call.decided.arguments is not None
+    return _has_changed(cleared.tool, call)
+
+
+@protected
+async def _decide(run: RunContext, cleared: Cleared) -> None:
+    call, tool, arguments = cleared
+    proposed = attrs.evolve(call.call, arguments=arguments)
+    request = PermissionRequest(
+        call=proposed, session_id=run.id, metadata=run.record.metadata, deps=run.session.deps
+    )
+    decision, final = await consult(run.services.permission, tool, request)
+    is_rewritten = call.rewritten is not None or final != with_defaults(tool, arguments)
+    if isinstance(decision, Deny):
+        run.claim.add(e.Decided(call.position, False, reason=decision.reason))
+    elif isinstance(decision, Ask) and not call.asked:
+        now = wall_time()
+        expires = None if decision.expires is None else now + min(decision.expires, 1e300)
+        shown = attrs.evolve(proposed, arguments=final)
+        schema = dict(tool.parameters)
+        run.claim.add(e.Asked(call.position, decision.reason, shown, schema, is_rewritten, now, expires))
+    else:
+        rewritten = final if is_rewritten else None
+        run.claim.add(e.Decided(call.position, True, rewritten, signature=_signature_of(tool)))

@@ -1,0 +1,127 @@
+"""Opening a run on a claimed record: holding it to its terms, and writing its first entries."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...agents import Agent, ConfigError
+from ...agents._agent import fingerprint_of, output_of, providers_of
+from ...agents._schema import Output
+from .._errors import CannotResume
+from .._journal import Claim
+from .._log import warn
+from .._policy import AGENT_OPTIONS, RunConfig, RunRequest, Screened, Start, config_for, screen
+from .._record import Below, Record, Result, earlier_result, result_of
+from .._record import entries as e
+from .._sessions import check_monitor, opening_of
+from ._clearance import check_has_tools
+from ._context import RunContext, Services
+from ._handoff import find_agent
+from ._state import SessionState
+
+
+class Opening(Struct, eq=False):
+    """One caller's wish to run one session."""
+
+    session: SessionState
+    config: RunConfig
+    request: RunRequest
+    parent: RunContext | None = None
+    is_adopted: bool = False
+    """Whether the scheduler took it up, so that all it needs is in its record."""
+
+    def standing_result(self, record: Record, below: Below, services: Services) -> Result:
+        """What the caller gets when there is nothing to run."""
+        earlier = self.earlier_result(record, services)
+        shape = shape_of(record, self.config, services)
+        return earlier or result_of(record, shape=shape, below=below, index=self.session.index)
+
+    def earlier_result(self, record: Record, services: Services) -> Result | None:
+        """A job's own result, if its session has since had further turns."""
+        if self.request.kind != "job":
+            return None
+        shape = None if record.handed_off else output_of(self.config.agent)
+        return earlier_result(record, self.request.messages, shape, self.session.index)
+
+    async def open(self, claim: Claim, services: Services) -> RunConfig | None:
+        """Add the entries that start or resume the run, and return the config that it runs under.
+
+        It returns `None` if a result that the record has stands. Then, or if it raises, it adds nothing.
+        """
+        record = claim.record
+        start = self.request.start_on(record)
+        if start is None:
+            return None
+        if record.run.cancelling and not start.is_new_run:  # It only has to end, which needs nothing.
+            claim.add(e.Resumed(self.request.worker))
+            return self.config
+        config, terms = self._under_terms(record, start, services)
+        if "notify" in self.config.options and start.is_new_run:
+            await check_monitor(services.journal, terms)
+        metadata = record.metadata if record.opened else self.session.metadata
+        input = await screen(config.review, start.input, record.id, metadata, self.session.deps)
+        if record.opened is None:
+            claim.add(self._first_entry(config))
+        if record.handed_off and find_agent(record.agent, config, services.agents) is None:
+            claim.add(e.HandedOff(config.agent.name, fingerprint_of(config.agent)))
+        resumed = e.Resumed(self.request.worker, after_death=claim.was_abandoned)
+        for entry in start.entries(record, input, terms, resumed):
+            claim.add(entry)
+        return config
+
+    def _under_terms(self, record: Record, start: Start, services: Services) -> tuple[RunConfig, e.Terms]:
+        """The config with what the record restores, and the terms to record. Raises `CannotResume`."""
+        by_hand = self.request.kind == "step"
+        if record.opened is None:
+            return self.config, self.config.terms(by_hand=by_hand)
+        try:
+            if record.parent and self.parent is None:
+                root = record.opened.root or record.parent
+                raise ConfigError(f"it is a subagent's. Run session {root!r}, which goes on with it")
+            config, terms = _restore(self.config, record, start, services)
+            if not start.is_new_run:
+                check_has_tools(record, agent_at_work(record, config, services))
+        except ConfigError as error:
+            raise CannotResume(f"session {record.id!r} was left as it is: {error}") from None
+        if not (start.is_new_run or record.handed_off) and record.agent != config.agent.name:
+            warn("session.agent_changed", session_id=record.id, was=record.agent, now=config.agent.name)
+        return config, terms or config.terms(by_hand=by_hand)
+
+    def _first_entry(self, config: RunConfig) -> e.Opened:
+        opened = opening_of(config.agent.name, self.session.metadata, None, Screened(()))
+        if self.parent is None:
+            return opened
+        return replace(opened, parent=self.parent.id, root=self.parent.lineage[-1].id)
+
+
+def _restore(
+    config: RunConfig, record: Record, start: Start, services: Services
+) -> tuple[RunConfig, e.Terms | None]:
+    """The config over the recorded options, and the record's own terms if they are to stay as they are."""
+    terms = record.terms
+    if terms is None:
+        return config, None
+    is_handed_on = record.handed_off is not None and config.agent.name != terms.agent
+    if not is_handed_on or start.input:
+        return config.restored(terms, start.inherits), None
+    # The options that set an agent's fields are the first agent's, should the conversation go back to it.
+    if first := find_agent(terms.agent, config, services.agents):
+        config = config_for(first, config.defaults).with_options(config.options)
+        return config.restored(terms, start.inherits), None
+    return config.restored(terms, start.inherits - AGENT_OPTIONS), None if start.is_new_run else terms
+
+
+def agent_at_work(record: Record, config: RunConfig, services: Services) -> Agent:
+    """The config's agent, or the one that it has handed off to. Raises `ConfigError`."""
+    if record.handed_off is None:
+        return config.agent
+    agent = find_agent(record.agent, config, services.agents)
+    if agent is None:
+        raise ConfigError(f"it was handed off to {record.agent!r}, and there is no such agent here")
+    providers_of(agent)
+    return agent
+
+
+def shape_of(record: Record, config: RunConfig, services: Services) -> Output | None:
+    """The type of answer that the session's agent gives."""
+    agent = find_agent(record.agent, config, services.agents) if record.handed_off else config.agent
+    return output_of(agent) if agent else None

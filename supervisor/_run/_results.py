@@ -1,0 +1,83 @@
+"""Giving a tool call its result: at once, after a wait, or after a review."""
+
+import attrs
+
+from ...agents import Message, Wait
+from ...agents._base import dumps
+from ...agents._core import NO_USAGE
+from .._policy import shorten
+from .._record import OpenCall, Record
+from .._record import entries as e
+from .._time import wall_time
+from ._context import RunContext
+from ._reviews import review_result
+
+
+async def deliver(run: RunContext, call: OpenCall, result: Message) -> None:
+    """Answer a call with text from outside, once that has passed its review."""
+    if not (run.config.review or run.record.holds):
+        await answer(run, call, result)
+    elif reviewed := await review_result(run, call, result):
+        await answer(run, call, *reviewed)
+
+
+async def answer(run: RunContext, call: OpenCall, result: Message, verdict: e.Verdict | None = None) -> None:
+    """Record a call's result, cut to size, along with what its subagent spent."""
+    key = run.record.key_of(call)
+    child = await _take_child(run, key) if call.is_delegated else None
+    usage, cost = (child.run.usage, child.run.cost) if child else (NO_USAGE, None)
+    result = _within_limit(run, result)
+    run.claim.add(e.Answered(call.position, result, usage, cost, verdict))
+    await run.listeners.tool_call_ended(call.call, key, result)
+
+
+def begin_wait(run: RunContext, call: OpenCall, wait: Wait) -> None:
+    now = wall_time()
+    deadline = None if wait.timeout is None else now + wait.timeout
+    kind = "timer" if wait.name is None else "signal"
+    run.claim.add(e.Awaited(call.position, kind, wait.name, deadline, wait.prompt, now))
+
+
+async def end_waits(run: RunContext) -> None:
+    """Answer the calls whose signal has come, whose time is up, or whose result a person has now seen.
+
+    A wait times out only if its deadline had passed when the session was claimed. So a signal that was
+    recorded in time always wins, even if it was sent from another process a moment ago.
+    """
+    record = run.record
+    for call in record.unanswered():
+        if call.awaited:
+            _resolve(run, call, call.awaited)
+        hold = record.hold_on("tool_result", call.position)
+        held = hold.asked.held if hold and hold.asked else None
+        if result := (held.result if held else call.outcome):
+            await deliver(run, call, result)
+
+
+def is_past_running(record: Record, call: OpenCall) -> bool:
+    """Whether a call's tool has returned, though the call has no result yet."""
+    is_held = bool(record.holds) and record.hold_on("tool_result", call.position) is not None
+    return is_held or call.awaited is not None or call.outcome is not None
+
+
+def _resolve(run: RunContext, call: OpenCall, awaited: e.Awaited) -> None:
+    if signal := run.record.signal_for(awaited):
+        text = signal.value if isinstance(signal.value, str) else dumps(signal.value).decode()
+        run.claim.add(e.Resolved(call.position, True, call.call.result(text)))
+    elif awaited.deadline is not None and awaited.deadline <= run.claimed_at:
+        text = (
+            f"The wait timed out: no signal {awaited.name!r} came." if awaited.name else "The wait is over."
+        )
+        run.claim.add(e.Resolved(call.position, False, call.call.result(text)))
+
+
+async def _take_child(run: RunContext, id: str) -> Record | None:
+    if run.children and id in run.children:
+        return run.children.pop(id).record
+    stored = await run.services.journal.read(id)
+    return stored.record if stored else None
+
+
+def _within_limit(run: RunContext, result: Message) -> Message:
+    text = shorten(result.content, run.config.limits.max_tool_output)
+    return result if text is result.content else attrs.evolve(result, content=text)

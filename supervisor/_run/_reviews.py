@@ -1,0 +1,125 @@
+"""Putting inputs, tool results and answers before the review hooks, and acting on their verdicts.
+
+Every verdict is recorded, so no text is reviewed twice. A text that a person must see is held as an
+approval, whose one argument is the text. They may allow it, edit it or deny it.
+"""
+
+from typing import Any
+
+import attrs
+
+from ...agents import InvalidValue, Message, ToolCall, ToolError
+from ...agents._agent import failure, output_of
+from .._policy import BLOCKED_TEXT, Review, judge
+from .._record import UNREAD, OpenCall
+from .._record import entries as e
+from .._time import wall_time
+from ._context import RunContext
+
+_TEXT_SCHEMA = {
+    "type": "object",
+    "properties": {"text": {"type": "string"}},
+    "required": ["text"],
+    "additionalProperties": False,
+}
+
+
+async def review_inputs(run: RunContext) -> bool:
+    """Review the inputs that no model has seen. Returns whether all of them have passed."""
+    record = run.record
+    for index, verdict in record.unreviewed:
+        if not (verdict or run.config.review or record.holds):
+            continue
+        text = record.conversation[index].content
+        if outcome := await _outcome(run, e.Held("input", index), text, verdict=verdict):
+            run.claim.add(_reviewed("input", index, text, *outcome))
+    return not record.holds and not record.run.denial
+
+
+def answer_awaits_review(run: RunContext) -> bool:
+    state = run.record.run
+    if state.stop_reason != "stop" or state.is_answer_reviewed or state.cancelling:
+        return False
+    return bool(run.config.review or run.config.accepted_only or run.record.holds)
+
+
+async def review_answer(run: RunContext) -> None:
+    """Review the answer that ends the conversation, and tell listeners what became of it."""
+    index = len(run.record.conversation) - 1
+    first_form = run.record.conversation[index].content
+    if run.output is UNREAD:
+        run.output = _read(run, first_form)
+    output = None if run.output is UNREAD else run.output
+    outcome = await _outcome(run, e.Held("answer", index), first_form, output=output)
+    if outcome is None:
+        return await run.listeners.answer_reviewed(None)
+    verdict, text = outcome
+    if text != first_form and verdict.word in ("allow", "rewrite"):
+        run.output = _read(run, text)
+        if run.output is UNREAD:
+            verdict = e.Verdict("deny", "it was rewritten as something that does not fit the output_type")
+    run.claim.add(_reviewed("answer", index, first_form, verdict, text))
+    if verdict.word == "revise":
+        run.claim.add(
+            e.Said(Message("user", f"That answer was not accepted: {verdict.reason}\nAnswer again."))
+        )
+    is_accepted = verdict.word in ("allow", "rewrite")
+    return await run.listeners.answer_reviewed(text if is_accepted else None, is_changed=text != first_form)
+
+
+async def review_result(run: RunContext, call: OpenCall, result: Message) -> tuple[Message, e.Verdict] | None:
+    """A tool's result as the model may read it, or `None` while it is held for a person."""
+    outcome = await _outcome(run, e.Held("tool_result", call.position, result), result.content)
+    if outcome is None:
+        return None
+    verdict, text = outcome
+    if verdict.word == "deny":
+        why = f": {verdict.reason}" if verdict.reason else "."
+        return failure(call.call, ToolError(f"this call ran, but a review withheld its result{why}")), verdict
+    return attrs.evolve(result, content=text), verdict
+
+
+async def _outcome(
+    run: RunContext, held: e.Held, text: str, *, verdict: e.Verdict | None = None, output: Any = None
+) -> tuple[e.Verdict, str] | None:
+    """The last word on a text, and the text by then. `None` if that must come from a person."""
+    record = run.record
+    if hold := record.hold_on(held.subject, held.target):
+        return _as_decided(hold)
+    if verdict is None:
+        about = {"session_id": run.id, "metadata": record.metadata, "deps": run.session.deps}
+        review = Review(kind=held.subject, text=text, output=output, **about)
+        with run.clock:
+            verdict, text = await judge(run.config.review, review)
+    if verdict.word != "ask":
+        return verdict, text
+    if held.result:  # Only the form that the hooks left is stored.
+        held = e.Held(held.subject, held.target, attrs.evolve(held.result, content=text))
+    now = wall_time()
+    expires = None if verdict.expires is None else now + verdict.expires
+    shown = ToolCall(f"review-{record.next_position}", f"review_{held.subject}", {"text": text})
+    run.claim.add(
+        e.Asked(record.next_position, verdict.reason, shown, _TEXT_SCHEMA, False, now, expires, held)
+    )
+    return None
+
+
+def _as_decided(hold: OpenCall) -> tuple[e.Verdict, str] | None:
+    if hold.decided is None:
+        return None
+    text = (hold.decided.arguments or hold.call.arguments)["text"]
+    return e.Verdict("allow" if hold.decided.allowed else "deny", hold.decided.reason), str(text)
+
+
+def _reviewed(subject: e.Subject, index: int, first_form: str, verdict: e.Verdict, text: str) -> e.Reviewed:
+    final = BLOCKED_TEXT if verdict.word == "deny" else text
+    return e.Reviewed(subject, index, verdict, None if final == first_form else final)
+
+
+def _read(run: RunContext, text: str) -> Any:
+    """An answer as the agent's type, or `UNREAD` if it does not fit."""
+    shape = output_of(run.agent)
+    try:
+        return shape.read(text) if shape else text
+    except InvalidValue:
+        return UNREAD
