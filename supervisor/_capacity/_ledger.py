@@ -1,7 +1,7 @@
 """What a fleet has done and spent."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from msgspec import Struct, field
 
@@ -38,6 +38,9 @@ class Ledger(Struct):
         return (tokens is not None and self.usage.total_tokens >= tokens) or (
             cost is not None and self.cost >= cost
         )
+
+    def is_spent_for(self, group: Hashable) -> bool:
+        return self.is_spent
 
     def check_priced(self, model: str) -> None:
         prices: Mapping[str, object] = self.budget.prices

@@ -18,6 +18,10 @@ class GateStatistics:
     in_flight: int
     breaker: str
     """`closed` or `open`."""
+    waiting_for: str | None = None
+    """Why calls are held, as words that follow "waiting for". `None` while none is."""
+    resumes_in: float | None = None
+    """The seconds until the next call goes, where that is known."""
 
 
 @attrs.frozen(kw_only=True)

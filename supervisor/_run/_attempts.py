@@ -78,6 +78,8 @@ class Paid(NamedTuple):
 
     reply: Reply
     model: str
+    cost: float | None = None
+    """`None` if the model has no price."""
 
 
 async def ask_model(
