@@ -3,19 +3,19 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Sequence
 
 import attrs
 import trio
 
-from .._base import ConfigError, ProviderError, describe, dumps, loads, protected, too_deep
+from .._base import ConfigError, Object, ProviderError, describe, dumps, loads, protected, too_deep
 from .._core import ModelInfo, OnChunk, Reply, Request
 from ._protocols import DONE, MISSHAPEN, Draft, Reader, Vendor, allowances, check_size, http_error, merged
-from ._transport import Response, Route
+from ._transport import Client, Response, Target
 
 MAX_EVENTS = 1_000_000
 """The most events that one stream may hold."""
 _MAX_ERROR_BYTES = 2**18
+_MAX_ERROR_TEXT = 1200
 
 # Once a reply is whole, how long to wait for its usage and for the body's end, which frees the connection.
 _LINGER = 5.0
@@ -26,16 +26,33 @@ _PADDING = b" \t\r\n\xef\xbb\xbf"  # Blanks, and a byte order mark.
 class Endpoint:
     """The `Provider` behind every vendor's model string."""
 
-    def __init__(self, vendor: Vendor, model: str, url: str, route: Route, secrets: Sequence[str]) -> None:
-        self._wire, self._route = vendor.wire(vendor, model), route
-        self._secrets = sorted({secret for secret in secrets if len(secret) >= 8}, key=len, reverse=True)
+    def __init__(
+        self,
+        vendor: Vendor,
+        model: str,
+        url: str,
+        client: Client,
+        *,
+        stream_url: str | None = None,
+        fields: Object | None = None,
+    ) -> None:
+        """`fields` are the host's changes to every request's body, written as an agent's `extra` is."""
+        self.vendor = vendor
+        self.url = url
+        self.client = client
+        self._wire = vendor.wire(vendor, model)
+        self._fields = fields or {}
+        self._route = client.route(Target(url))
+        self._stream_route = (
+            self._route if stream_url in (None, url) else client.route(Target(stream_url or url))
+        )
         self._remedies = {
-            "auth": f" Check the API key ({' or '.join([*vendor.key_variables, 'api_key='])}).",
+            "auth": _auth_remedy(vendor, client),
             "quota": " The account's credit or quota is spent.",
         }
         self.info = ModelInfo(
             f"{vendor.name}:{model}",
-            gate_key=(url.partition("?")[0], model, hashlib.sha256(dumps([url, *secrets])).digest()),
+            gate_key=(url.partition("?")[0], model, hashlib.sha256(dumps([url, *client.account])).digest()),
             max_concurrency=vendor.max_concurrency,
             temperature=vendor.temperature,
             max_tokens=vendor.max_tokens,
@@ -46,23 +63,37 @@ class Endpoint:
 
     @protected
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
+        body = self.encode(request, stream=on_chunk is not None)
         try:
-            body = dumps(merged(self._wire.body(request, stream=on_chunk is not None), request.extra))
-        except TypeError as error:
-            raise ConfigError(f"cannot write the request ({error}); check the agent's extra") from None
-        try:
-            response = await self._route.post(body)
-            try:
-                reply = await self._read(request, response, on_chunk)
-            finally:
-                await response.aclose()
+            response = await (self._stream_route if on_chunk else self._route).send(body)
         except ProviderError as error:
-            error.args = (
-                f"{self.info.name}: {self._redact(str(error))}{self._remedies.get(error.kind, '')}",
-            )
+            self.explain(error, advise=False)  # A proxy's or a credential's error has its own advice.
             raise
+        try:
+            reply = await self._read(request, response, on_chunk)
+        except ProviderError as error:
+            self.explain(error)
+            raise
+        finally:
+            await response.aclose()
         limits = allowances(response.headers)
         return attrs.evolve(reply, allowances=limits) if limits else reply
+
+    def encode(self, request: Request, *, stream: bool) -> bytes:
+        """A request's body. Raises `ConfigError` if it cannot be written."""
+        try:
+            body = self._wire.body(request, stream=stream)
+            return dumps(merged(merged(body, self._fields), request.extra))
+        except TypeError as error:
+            raise ConfigError(f"cannot write the request ({error}); check the agent's extra") from None
+
+    def explain(self, error: ProviderError, *, advise: bool = True) -> None:
+        """Make an error's text fit to show: it names the model, holds no secret, and is not too long."""
+        text = self.client.redact(str(error))
+        if len(text) > _MAX_ERROR_TEXT:
+            text = f"{text[:_MAX_ERROR_TEXT]} ..."
+        remedy = self._remedies.get(error.kind, "") if advise else ""
+        error.args = (f"{self.info.name}: {text}{remedy}",)
 
     async def _read(self, request: Request, response: Response, on_chunk: OnChunk | None) -> Reply:
         if not 200 <= response.status < 300:
@@ -110,10 +141,11 @@ class Endpoint:
         if not reader.complete:
             raise ProviderError(f"the reply ended before it was complete ({cause})", retryable=True)
 
-    def _redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[redacted]")
-        return text if len(text) <= 1200 else f"{text[:1200]} ..."
+
+def _auth_remedy(vendor: Vendor, client: Client) -> str:
+    if client.signer:
+        return f" Check {client.signer.credential.name}."
+    return f" Check the API key ({' or '.join([*vendor.key_variables, 'api_key='])})."
 
 
 def _take_whole(reader: Reader, body: bytes) -> None:

@@ -20,7 +20,7 @@ from ..._base import ConfigError, ProviderError
 from ..._core import ModelInfo, OnChunk, Provider, Reply, Request
 from .._endpoint import Endpoint
 from .._protocols import Chat, Vendor, bearer
-from .._transport import LeanRoute
+from .._transport import Client
 from ._examples import with_examples
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -147,9 +147,8 @@ class _Server:
         if "error" in facts:
             raise ConfigError(f"local:{self._source}: {facts['error']}")
         url = f"{facts['url']}/v1{Chat.path}"
-        # Not `endpoint()`, which would send loopback traffic to a proxy that the environment names.
-        route = LeanRoute(url, {"content-type": "application/json", **bearer(key)})
-        endpoint = Endpoint(_VENDOR, self._source, url, route, [key])
+        client = Client(bearer(key), secrets=(key,), direct=True)  # Loopback traffic is not for a proxy.
+        endpoint = Endpoint(_VENDOR, self._source, url, client)
         return _Running(process, url, endpoint, takes_tools=facts["tools"], needs_examples=facts["taught"])
 
 

@@ -1,9 +1,23 @@
-"""Carrying bytes to a server and back. Nothing here knows what they mean.
+"""Carrying bytes to a server and back, with the right credentials. Nothing here knows what they mean."""
 
-`_httpx` is slow to import, so those who need it import it late, by its own name.
-"""
-
+from ._client import Client, Signer
 from ._connections import Connections
-from ._http import Headers, LeanRoute, Response, Route
+from ._credentials import Credential, Grant, KeyFunction, function_credential, key_grant
+from ._http import Headers, Response, Route, Target
+from ._proxies import basic_auth
 
-__all__ = ["Connections", "Headers", "LeanRoute", "Response", "Route"]
+__all__ = [
+    "Client",
+    "Connections",
+    "Credential",
+    "Grant",
+    "Headers",
+    "KeyFunction",
+    "Response",
+    "Route",
+    "Signer",
+    "Target",
+    "basic_auth",
+    "function_credential",
+    "key_grant",
+]

@@ -1,48 +1,15 @@
-"""Sockets to model servers: opened, kept alive, expired and counted.
-
-A connection is a plain non-blocking socket that Trio waits on. That costs one trip through the
-scheduler for each reply, where a stream costs three, and it makes closing synchronous, so
-cancellation cannot leak one.
-"""
+"""Sockets to model servers: kept alive, expired and counted."""
 
 import collections
 import socket
-import ssl
 import sys
 
 import trio
 
 from ._dialling import Dialler, Origin
+from ._sockets import NOT_READY
 
 IDLE_TIMEOUT = 30.0
-
-_NOT_READY = (BlockingIOError, ssl.SSLWantReadError)
-
-
-async def send(sock: socket.socket, data: bytes) -> None:
-    rest: bytes | memoryview = data
-    while rest:
-        try:
-            sent = sock.send(rest)
-        except (BlockingIOError, ssl.SSLWantWriteError):
-            await trio.lowlevel.wait_writable(sock)
-        except ssl.SSLWantReadError:
-            await trio.lowlevel.wait_readable(sock)
-        else:
-            rest = memoryview(rest)[sent:] if sent < len(rest) else b""
-
-
-async def receive(sock: socket.socket) -> bytes:
-    """Some bytes, or none once the peer has closed."""
-    while True:
-        await trio.lowlevel.wait_readable(sock)
-        try:
-            # More than a TLS record holds, so none of a record is left where the kernel cannot see it.
-            return sock.recv(65536)
-        except _NOT_READY:
-            continue
-        except ssl.SSLWantWriteError:
-            await trio.lowlevel.wait_writable(sock)
 
 
 class Connections:
@@ -56,7 +23,8 @@ class Connections:
         self._idle: dict[Origin, collections.deque[tuple[socket.socket, float]]] = {}
         self._room = _file_allowance()
         self._waiting = trio.lowlevel.ParkingLot()
-        self._dialler, self._sweeping = Dialler(), False
+        self._dialler = Dialler()
+        self._sweeping = False
 
     @staticmethod
     def current() -> "Connections":
@@ -83,7 +51,7 @@ class Connections:
             sock = idle.pop()[0]
             try:
                 sock.recv(1)
-            except _NOT_READY:
+            except NOT_READY:
                 return sock
             except OSError:
                 pass

@@ -1,7 +1,7 @@
-"""POST over HTTP/1.1, at a cost that does not grow with the number of connections.
+"""Requests over HTTP/1.1, at a cost that does not grow with the number of connections.
 
 httpx's pool scans every connection on every request, so fleets use `LeanRoute`. `HttpxRoute`, in
-its own file, offers the same two methods over any httpx transport.
+its own file, offers the same over any httpx transport.
 """
 
 import socket
@@ -10,20 +10,36 @@ from collections.abc import Mapping
 from typing import Protocol
 from urllib.parse import urlsplit
 
+import attrs
 import httptools
 import trio
 
 from ..._base import ProviderError
-from ._connections import Connections, receive, send
-from ._dialling import Origin
+from ._connections import Connections
+from ._dialling import Origin, header_lines, login_refused
+from ._proxies import Proxy, port_of
+from ._sockets import receive, send
 
 MAX_REPLY_BYTES = 128 * 2**20
 """The most that one reply may hold, after decompression."""
 _MAX_HEAD_BYTES = 256 * 2**10
 _PIECE = 64 * 2**10
+_CROSSING = 0.25  # A server's close that crossed a request on the wire is seen within a round trip.
 
 Headers = dict[bytes, bytes]
 """With names in lower case."""
+
+
+@attrs.frozen
+class Target:
+    """What all the requests on one route have in common."""
+
+    url: str = attrs.field(repr=False)
+    method: str = "POST"
+    headers: Mapping[str, str] = attrs.field(factory=dict[str, str], kw_only=True, repr=False)
+    max_reply_bytes: int = attrs.field(default=MAX_REPLY_BYTES, kw_only=True)
+    only_once: bool = attrs.field(default=False, kw_only=True)
+    """Whether a request must never go twice. It then takes a new connection, which cannot have gone stale."""
 
 
 class Response(Protocol):
@@ -40,19 +56,22 @@ class Response(Protocol):
 
 
 class Route(Protocol):
-    """One URL, with the headers that every request to it carries."""
+    """The way to one `Target`."""
 
-    async def post(self, body: bytes) -> Response:
-        """Send a request, and return once the reply's headers are in. Raises `ProviderError`."""
+    async def send(self, body: bytes, signature: Mapping[str, str] | None = None) -> Response:
+        """Send a request, and return once the reply's headers are in. Raises `ProviderError`.
+
+        `signature` holds headers for this request alone.
+        """
         ...
 
 
 class Body:
-    """Decompresses a reply's body a piece at a time, and holds it to `MAX_REPLY_BYTES`."""
+    """Decompresses a reply's body a piece at a time, and holds it to a limit."""
 
-    __slots__ = ("_compressed", "_inflater", "_room", "pending")
+    __slots__ = ("_compressed", "_inflater", "_limit", "_room", "pending")
 
-    def __init__(self, headers: Headers) -> None:
+    def __init__(self, headers: Headers, limit: int) -> None:
         encoding = headers.get(b"content-encoding", b"identity").lower()
         if encoding not in (b"identity", b"gzip", b"deflate", b""):
             raise ProviderError(
@@ -62,7 +81,7 @@ class Body:
         """Whether `decode` may have more to give without more input."""
         self._compressed = b"" if encoding in (b"gzip", b"deflate") else None
         self._inflater = None
-        self._room = MAX_REPLY_BYTES
+        self._limit = self._room = limit
 
     def decode(self, data: bytes) -> bytes:
         size = len(data)
@@ -70,7 +89,7 @@ class Body:
             data = self._inflate(self._compressed + data)
         self._room -= max(size, len(data))
         if self._room < 0:
-            raise _too_large()
+            raise _too_large(self._limit)
         return data
 
     def _inflate(self, data: bytes) -> bytes:
@@ -81,42 +100,57 @@ class Body:
             has_header = data[0] == 0x1F or data[0] & 0x0F == 8
             self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS)
         if self._inflater.eof:
-            self._compressed, self.pending = b"", False
+            self._compressed = b""
+            self.pending = False
             return b""
         try:
             data = self._inflater.decompress(data, _PIECE)
         except zlib.error as error:
             raise ProviderError(f"the reply's compression is broken: {error}", retryable=True) from None
-        self._compressed, self.pending = self._inflater.unconsumed_tail, len(data) == _PIECE
+        self._compressed = self._inflater.unconsumed_tail
+        self.pending = len(data) == _PIECE
         return data
 
 
-def _too_large() -> ProviderError:
-    return ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES // 2**20} MiB")
+def _too_large(limit: int) -> ProviderError:
+    return ProviderError(f"the reply is larger than the limit of {limit // 2**20} MiB")
+
+
+def is_lean(target: Target, proxy: Proxy | None) -> bool:
+    """Whether `LeanRoute` can go this way. It speaks no SOCKS, and a plain socket holds one layer of TLS."""
+    if proxy is None or proxy.scheme == "http":
+        return True
+    return proxy.scheme == "https" and target.url.startswith("http:")
 
 
 class LeanRoute:
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        parts = urlsplit(url)
-        tls = parts.scheme == "https"
-        self._origin = Origin(parts.hostname or "", parts.port or (443 if tls else 80), tls)
-        target = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
-        lines = [f"{name}: {value}" for name, value in {"host": parts.netloc, **headers}.items()]
-        self._head = "\r\n".join([f"POST {target} HTTP/1.1", *lines, "content-length: "]).encode()
+    def __init__(self, target: Target, proxy: Proxy | None) -> None:
+        url = urlsplit(target.url)
+        self._target = target
+        self._origin = Origin(url.hostname or "", port_of(url), url.scheme == "https", proxy)
+        path = f"{url.path or '/'}?{url.query}".removesuffix("?")
+        fields = {"host": url.netloc, **target.headers}
+        if proxy and not self._origin.tls:  # Inside a tunnel, the proxy's password would reach the server.
+            path = f"http://{url.netloc}{path}"
+            fields |= proxy.headers
+        self._head = f"{target.method} {path} HTTP/1.1\r\n{header_lines(fields)}".encode()
 
-    async def post(self, body: bytes) -> Response:
+    async def send(self, body: bytes, signature: Mapping[str, str] | None = None) -> Response:
         await trio.lowlevel.checkpoint_if_cancelled()
+        head = self._head + header_lines(signature).encode() if signature else self._head
         connections = Connections.current()
-        sock, reused = await connections.take(self._origin)
-        exchange = _Exchange(connections, self._origin, sock)
-        try:
-            return await exchange.begin(self._head, body)
-        except ProviderError:
-            # A server may close a kept-alive connection just as it is reused.
-            if exchange.received or not reused:
-                raise
-        sock, _ = await connections.take(self._origin, reuse=False)
-        return await _Exchange(connections, self._origin, sock).begin(self._head, body)
+        reuse = not self._target.only_once
+        while True:
+            sock, reused = await connections.take(self._origin, reuse=reuse)
+            exchange = _Exchange(connections, self._origin, sock, self._target.max_reply_bytes)
+            try:
+                await exchange.begin(head, body)
+            except ProviderError:
+                if not (reused and exchange.was_closed_unread):
+                    raise
+                reuse = False
+            else:
+                return exchange
 
 
 class _Exchange:
@@ -124,32 +158,49 @@ class _Exchange:
 
     __slots__ = (
         *("_body", "_complete", "_connections", "_origin", "_parser", "_parts", "_reusable", "_sock"),
-        *("_failure", "_framing", "headers", "received", "status"),
+        *("_failure", "_framing", "_limit", "_received", "_sent_at", "headers", "status"),
     )
 
-    def __init__(self, connections: Connections, origin: Origin, sock: socket.socket) -> None:
-        self._connections, self._origin, self._sock = connections, origin, sock
+    def __init__(self, connections: Connections, origin: Origin, sock: socket.socket, limit: int) -> None:
+        self._connections = connections
+        self._origin = origin
+        self._sock = sock
+        self._limit = limit
         self._parser = httptools.HttpResponseParser(self)  # pyright: ignore[reportArgumentType]
         self._parts: list[bytes] = []
-        self._complete = self._reusable = False
+        self._complete = False
+        self._reusable = False
         self._failure: ProviderError | None = None
         self._framing = 0  # Bytes since the body last grew: headers, chunk extensions and trailers.
-        self.status = self.received = 0
+        self._received = 0
+        self._sent_at = 0.0
+        self.status = 0
         self.headers: Headers = {}
 
-    async def begin(self, head: bytes, body: bytes) -> "_Exchange":
+    @property
+    def was_closed_unread(self) -> bool:
+        """Whether the failure just now looks like an idle connection's close, which crossed the request.
+
+        Any later, the server may have done the work, so sending again is for the retry policy to decide.
+        """
+        return not self._received and trio.current_time() - self._sent_at <= _CROSSING
+
+    async def begin(self, head: bytes, body: bytes) -> None:
+        """Send the request and read the reply's headers. If that fails, the connection is given up."""
         try:
             try:  # noqa: SIM105
-                await send(self._sock, b"%b%d\r\n\r\n%b" % (head, len(body), body))
+                await send(self._sock, b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
             except OSError:
                 pass  # A server that refuses a request early still sends its reason, so read on.
+            self._sent_at = trio.current_time()
             while not self.status:
                 await self._receive()
-            self._body = Body(self.headers)
+            if self.status == 407 and self._origin.proxy:
+                raise login_refused(self._origin.proxy)
+            self._body = Body(self.headers, self._limit)
         except BaseException:
             await self.aclose()
             raise
-        return self
 
     async def read(self) -> bytes:
         while self._body.pending or self._parts or not self._complete:
@@ -176,16 +227,17 @@ class _Exchange:
             raise self._failure
         if self._framing > _MAX_HEAD_BYTES:
             raise ProviderError("the reply's headers are larger than the limit of 256 KiB", retryable=True)
-        if self.received > 2 * MAX_REPLY_BYTES:
-            raise _too_large()
+        if self._received > 2 * self._limit:
+            raise _too_large(self._limit)
         try:
             data = await receive(self._sock)
-            self.received += len(data)
+            self._received += len(data)
             self._framing += len(data)
             self._parser.feed_data(data)
         except (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             what = "the connection failed" if isinstance(error, OSError) else "the reply is not valid HTTP"
-            self._failure, self._reusable = ProviderError(f"{what}: {error}", retryable=True), False
+            self._failure = ProviderError(f"{what}: {error}", retryable=True)
+            self._reusable = False
             return
         if not data:
             if not self.status or b"content-length" in self.headers or b"transfer-encoding" in self.headers:
@@ -212,4 +264,5 @@ class _Exchange:
 
     def on_message_complete(self) -> None:
         if self.status:
-            self._complete, self._reusable = True, self._parser.should_keep_alive()
+            self._complete = True
+            self._reusable = self._parser.should_keep_alive()

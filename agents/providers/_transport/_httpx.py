@@ -1,63 +1,65 @@
-"""POST through an httpx transport: the user's own, or httpx's where a proxy applies."""
+"""Requests through an httpx transport: the user's own, or httpx's for the rarer kinds of proxy."""
 
 import contextlib
 import ssl
-import urllib.request
 from collections.abc import AsyncIterator, Generator, Mapping
 from typing import cast
-from urllib.parse import urlsplit
 
 import httpx
 import trio
 
 from ..._base import ConfigError, ProviderError, describe
 from ._dialling import CONNECT_TIMEOUT, tls_context
-from ._http import Body, Response
+from ._http import Body, Response, Target
+from ._proxies import Proxy
 
 
-def proxy_transport(url: str) -> httpx.AsyncBaseTransport | None:
-    """A transport through the proxy that the environment names for `url`, if it names one."""
-    parts, proxies = urlsplit(url), urllib.request.getproxies()
-    proxy = proxies.get(parts.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(parts.netloc):
-        return None
+def proxy_transport(proxy: Proxy) -> httpx.AsyncBaseTransport:
+    """Raises `ConfigError` if httpx cannot use this proxy."""
     try:
         return httpx.AsyncHTTPTransport(
-            proxy=proxy if "://" in proxy else f"http://{proxy}",
+            proxy=httpx.Proxy(proxy.url, ssl_context=tls_context() if proxy.scheme == "https" else None),
             verify=tls_context(),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
         )
     except (ImportError, ValueError, httpx.InvalidURL) as error:
         remedy = "install httpx[socks]" if isinstance(error, ImportError) else "write it as http://host:port"
-        raise ConfigError(
-            f"cannot use the proxy in {parts.scheme.upper()}_PROXY or ALL_PROXY; {remedy}"
-        ) from None
+        raise ConfigError(f"cannot use {proxy!r}; {remedy}") from None
 
 
 class HttpxRoute:
-    def __init__(self, url: str, headers: Mapping[str, str], transport: httpx.AsyncBaseTransport) -> None:
-        self._url, self._headers, self._transport = httpx.URL(url), httpx.Headers(headers), transport
+    def __init__(self, target: Target, transport: httpx.AsyncBaseTransport) -> None:
+        self._target = target
+        self._url = httpx.URL(target.url)
+        self._transport = transport
         self._timeout = httpx.Timeout(None, connect=CONNECT_TIMEOUT).as_dict()
 
-    async def post(self, body: bytes) -> Response:
+    async def send(self, body: bytes, signature: Mapping[str, str] | None = None) -> Response:
         await trio.lowlevel.checkpoint()
         request = httpx.Request(
-            "POST", self._url, headers=self._headers, content=body, extensions={"timeout": self._timeout}
+            self._target.method,
+            self._url,
+            headers={**self._target.headers, **(signature or {})},
+            content=body,
+            extensions={"timeout": self._timeout},
         )
         with _translated():
-            return _HttpxResponse(await self._transport.handle_async_request(request))
+            response = await self._transport.handle_async_request(request)
+        return _HttpxResponse(response, self._target.max_reply_bytes)
 
 
 class _HttpxResponse:
-    def __init__(self, response: httpx.Response) -> None:
+    def __init__(self, response: httpx.Response, limit: int) -> None:
         self.status = response.status_code
         self.headers = {name.lower(): value for name, value in response.headers.raw}
         self._response = response
         self._parts: AsyncIterator[bytes] = aiter(cast("httpx.AsyncByteStream", response.stream))
+        self._limit = limit
         self._body: Body | None = None
 
     async def read(self) -> bytes:
-        self._body = self._body or Body(self.headers)
+        if self._body is None:
+            self._body = Body(self.headers, self._limit)
         if self._body.pending:
             await trio.lowlevel.checkpoint()
             if data := self._body.decode(b""):

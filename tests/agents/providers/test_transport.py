@@ -192,7 +192,7 @@ async def test_a_connection_that_the_server_closed_while_idle_is_replaced(connec
     assert (len(server.requests), server.connections) == (3, 3)
 
 
-async def test_a_connection_closed_just_as_it_is_reused_is_replaced_once():
+async def test_a_connection_closed_just_as_it_is_reused_is_replaced_once(mock_clock):
     async with serving(OK, closing(b""), OK, closing(b"")) as server:
         agent = agent_at(server.url)
         assert [await ask(agent), await ask(agent), server.connections] == ["ok", "ok", 2]
