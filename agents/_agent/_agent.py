@@ -67,7 +67,7 @@ class Agent:
     """`auto`, `any`, `none` or a tool's name. Forcing holds for a run's first call only."""
     fallbacks: tuple[Model, ...] = attrs.field(default=(), converter=_models, kw_only=True)
     extra: Mapping[str, Any] = attrs.field(factory=Object, kw_only=True, repr=False)
-    """Raw fields for the request's body."""
+    """Raw fields for the request's body. A fallback gets them only if it is from the same vendor."""
 
     def __attrs_post_init__(self) -> None:
         for option, kind in (("name", str), ("tool_choice", str), ("extra", Mapping)):

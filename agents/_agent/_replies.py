@@ -1,14 +1,14 @@
 """The pure half of a model call: what to ask, and what the reply amounts to."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from .._base import ConfigError, InvalidValue, ProviderError, dumps
-from .._core import Message, ModelInfo, Reply, Request, ToolCall
-from ._agent import Agent, output_of, system_of, tools_of
+from .._core import Message, ModelInfo, Reply, Request, ToolCall, info_of
+from ._agent import Agent, output_of, providers_of, system_of, tools_of
 
 MAX_CALLS = 1000
 """The most tool calls that one reply may hold."""
@@ -39,8 +39,20 @@ def request_for(agent: Agent, info: ModelInfo, conversation: Sequence[Message], 
         max_tokens=agent.max_tokens or info.max_tokens,
         output_schema=output.schema if output else None,
         reasoning=agent.reasoning,
-        extra=agent.extra,
+        extra=_extra_for(agent, info),
     )
+
+
+def _extra_for(agent: Agent, info: ModelInfo) -> Mapping[str, Any]:
+    """`extra` is in the words of the first model's vendor, so a fallback from another gets none."""
+    if not (agent.extra and agent.fallbacks):
+        return agent.extra
+    return agent.extra if _vendor_of(info) == _vendor_of(info_of(providers_of(agent)[0])) else {}
+
+
+def _vendor_of(info: ModelInfo) -> str:
+    vendor, colon, _ = info.name.partition(":")
+    return vendor if colon else ""
 
 
 def settle(agent: Agent, reply: Reply) -> Reply:
@@ -68,12 +80,34 @@ def settle(agent: Agent, reply: Reply) -> Reply:
         return reply
     if not message.content.strip():
         return attrs.evolve(reply, stop_reason="empty")
+    return _as_answer(agent, reply)
+
+
+def _as_answer(agent: Agent, reply: Reply) -> Reply:
+    """A reply of text alone, as a final answer or with the correction that asks for a better one."""
+    text = reply.message.content
+    if name := _tool_called_in(agent, text):
+        remedy = "To use a tool, make a real tool call. Otherwise give your answer, with no call in it."
+        if agent.tool_choice == "none":
+            remedy = "Give your answer without using a tool."
+        correction = f"You wrote a call to {name} as text, so it did not run. {remedy}"
+        return attrs.evolve(reply, stop_reason="malformed", correction=correction)
     try:
-        output = answer_of(agent, message.content)
+        output = answer_of(agent, text)
     except InvalidValue as error:
         correction = f"That answer does not fit the schema: {error}. Answer again, with only the JSON."
         return attrs.evolve(reply, stop_reason="malformed", correction=correction)
     return attrs.evolve(reply, stop_reason="stop", output=output)
+
+
+def _tool_called_in(agent: Agent, text: str) -> str | None:
+    tools = tools_of(agent)
+    if not any(name in text for name in tools):
+        return None
+    from ._written_calls import tool_called_in
+
+    output = output_of(agent)
+    return tool_called_in(text, tools, output.schema if output else None)
 
 
 def answer_of(agent: Agent, text: str) -> Any:

@@ -8,7 +8,9 @@ from ._interrupts import interruptible, protected, protected_block
 from ._json import (
     MAX_DEPTH,
     Json,
+    LongNumber,
     Object,
+    SourcedObject,
     as_builtin,
     clean,
     digest,
@@ -16,8 +18,10 @@ from ._json import (
     is_array,
     is_object,
     loads,
+    loads_exactly,
     plain,
     too_deep,
+    with_source,
 )
 from ._nursery import first_leaf, open_plain_nursery
 from ._threads import abandoned_threads, in_thread
@@ -29,8 +33,10 @@ __all__ = [
     "Hook",
     "InvalidValue",
     "Json",
+    "LongNumber",
     "Object",
     "ProviderError",
+    "SourcedObject",
     "ToolError",
     "ToolTimeout",
     "abandoned_threads",
@@ -51,6 +57,7 @@ __all__ = [
     "is_array",
     "is_object",
     "loads",
+    "loads_exactly",
     "number",
     "open_plain_nursery",
     "plain",
@@ -58,4 +65,5 @@ __all__ = [
     "protected_block",
     "suggest",
     "too_deep",
+    "with_source",
 ]

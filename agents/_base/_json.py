@@ -12,6 +12,7 @@ Object = dict[str, Any]
 
 MAX_DEPTH = 100
 
+_LONG_NUMBER = re.compile(r"[0-9][0-9.]{16}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -36,6 +37,46 @@ def loads(data: bytes | str) -> Json:
             return _decode(dumps(lenient))
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
+
+
+class LongNumber(float):
+    """A number that was written with more digits than a float is sure to hold."""
+
+    text: str
+
+
+def loads_exactly(text: str) -> Json:
+    """As `loads`, but each number with a fraction and many digits is a `LongNumber`."""
+    value = loads(text)
+    if not _LONG_NUMBER.search(text):
+        return value
+    try:
+        return json.loads(text, strict=False, parse_float=_read_float)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _read_float(text: str) -> float:
+    if not _LONG_NUMBER.search(text):
+        return float(text)
+    number = LongNumber(text)
+    number.text = text
+    return number
+
+
+class SourcedObject(Object):
+    """An object that remembers its JSON text, for the sake of a long number in it."""
+
+    source: str
+
+
+def with_source(value: Object, text: object) -> Object:
+    """`value`, which was parsed from `text`, as a `SourcedObject` if parsing may have lost digits."""
+    if not isinstance(text, str) or not _LONG_NUMBER.search(text):
+        return value
+    sourced = SourcedObject(value)
+    sourced.source = text
+    return sourced
 
 
 def dumps(value: object) -> bytes:

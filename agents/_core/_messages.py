@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import attrs
 
-from .._base import MAX_DEPTH, ConfigError, Json, clean, dumps, is_object, loads, too_deep
+from .._base import MAX_DEPTH, ConfigError, Json, clean, dumps, is_object, loads, too_deep, with_source
 from ._attachments import Attachment
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -95,7 +95,9 @@ class ToolCall:
         if not short and isinstance(value, (dict, list)) and too_deep(value):
             return cls(id, name, unparsed=f"(nested more than {MAX_DEPTH} deep)")
         parsed: Json = value  # pyright: ignore[reportUnknownVariableType]
-        return cls(id, name, parsed) if is_object(parsed) else cls(id, name, unparsed=dumps(parsed).decode())
+        if not is_object(parsed):
+            return cls(id, name, unparsed=dumps(parsed).decode())
+        return cls(id, name, with_source(parsed, arguments))
 
     def result(
         self, text: str, is_error: bool = False, *, attachments: Iterable[Attachment] = ()

@@ -137,6 +137,9 @@ class _Reader:
         except Exception as error:
             self._failure = error
             raise
+        finally:
+            if inspect.isgenerator(source):
+                source.close()
         return items
 
     def _unknown(self, value: Any) -> Json:

@@ -13,6 +13,7 @@ from .._base import (
     ConfigError,
     InvalidValue,
     Object,
+    SourcedObject,
     ToolError,
     ToolTimeout,
     check_type,
@@ -20,11 +21,21 @@ from .._base import (
     in_asyncio,
     in_thread,
     interruptible,
+    loads_exactly,
     number,
     plain,
     suggest,
 )
-from .._schema import ToolContext, Validator, build, context_parameter, inline, innermost, read_signature
+from .._schema import (
+    ToolContext,
+    Validator,
+    build,
+    context_parameter,
+    inline,
+    innermost,
+    read_signature,
+    shown,
+)
 from ._messages import Encodable, Message, ToolCall
 from ._results import Content, WouldBlock, arrived, content_of, is_pending
 from ._wait import Wait
@@ -58,6 +69,8 @@ class Tool(Encodable):
     sequential: bool = attrs.field(default=False, kw_only=True)
     """One reply's calls to such tools run one at a time, in the order that the model gave."""
     _types: Mapping[str, Any] = attrs.field(factory=Object, kw_only=True, repr=False, alias="_types")
+    _marked: Object | None = attrs.field(default=None, kw_only=True, repr=False, alias="_marked")
+    """`parameters` with the marks that its types gave it, if there are any."""
     _validator: Validator = attrs.field(init=False, repr=False)
     _context: str | None = attrs.field(init=False, repr=False)
     _is_async: bool = attrs.field(init=False, repr=False)
@@ -71,7 +84,7 @@ class Tool(Encodable):
         check_type("sequential", self.sequential, bool)
         if self.loop not in (None, "trio", "asyncio"):
             raise ConfigError(f"a tool's loop is 'trio' or 'asyncio', not {self.loop!r}")
-        object.__setattr__(self, "_validator", Validator(self.parameters))
+        object.__setattr__(self, "_validator", Validator(self._marked or self.parameters))
         object.__setattr__(self, "_context", context_parameter(self.function))
         object.__setattr__(self, "_is_async", inspect.iscoroutinefunction(innermost(self.function)))
 
@@ -81,6 +94,9 @@ class Tool(Encodable):
 
     def check(self, arguments: Mapping[str, Any]) -> Object:
         """The arguments as valid JSON, coerced where nothing is lost. Raises `InvalidValue`."""
+        if isinstance(arguments, SourcedObject) and self._validator.has_decimals:
+            exact = loads_exactly(arguments.source)
+            arguments = loads_exactly(exact) if isinstance(exact, str) else exact  # It was encoded twice.
         try:
             return self._validator.check(dict(arguments))
         except InvalidValue as error:
@@ -206,8 +222,11 @@ def tool(
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise ConfigError(f"{inner.__name__}() is a generator; a tool must return its result")
         name = given.get("name") or (type(function) if inner.__name__ == "__call__" else inner).__name__
-        summary, schema, types = read_signature(name, function)
+        summary, marked, types = read_signature(name, function)
+        schema = shown(marked)
         derived: Object = {"name": name, "description": summary, "parameters": schema, "_types": types}
+        if marked != schema:
+            derived["_marked"] = marked
         return Tool(function=function, **derived | given)
 
     return derive if function is None else derive(function)

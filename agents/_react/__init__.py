@@ -143,8 +143,13 @@ def _transcript(request: Request) -> list[Message]:
     lesson = "\n\n".join([*(["You have these tools:", *tools] if tools else []), _format(request)])
     own = int(bool(request.messages) and request.messages[0].role == "system")
     turns = [*request.messages[:own], Message("system", lesson), *_turns(request.messages[own:])]
-    runs = (list(run) for _, run in itertools.groupby((t for t in turns if t.content), lambda t: t.role))
-    return [Message(run[0].role, "\n\n".join(turn.content for turn in run)) for run in runs]
+    said = (turn for turn in turns if turn.content or turn.attachments)
+    return [_merged(list(run)) for _, run in itertools.groupby(said, lambda turn: turn.role)]
+
+
+def _merged(turns: list[Message]) -> Message:
+    text = "\n\n".join(turn.content for turn in turns if turn.content)
+    return Message(turns[0].role, text, attachments=[each for turn in turns for each in turn.attachments])
 
 
 def _turns(messages: Sequence[Message]) -> Iterator[Message]:
@@ -161,7 +166,7 @@ def _turns(messages: Sequence[Message]) -> Iterator[Message]:
             if call := calls.get(message.tool_call_id or ""):
                 yield Message("assistant", f"{thought}Action: {call.name}\nAction Input: {_input(call)}")
             thought = ""
-            yield Message("user", f"Observation: {message.content}")
+            yield Message("user", f"Observation: {message.content}", attachments=message.attachments)
         else:
             yield message
 

@@ -1,7 +1,8 @@
 """Python types to JSON Schema, and JSON back to those types."""
 
+from ._documents import inline, shown, signature_of_schema
 from ._output import Output, find_json
-from ._schema import inline, signature_of_schema
+from ._prose import bracketed
 from ._signature import ToolContext, build, context_parameter, innermost, read_signature
 from ._validation import Validator
 
@@ -9,11 +10,13 @@ __all__ = [
     "Output",
     "ToolContext",
     "Validator",
+    "bracketed",
     "build",
     "context_parameter",
     "find_json",
     "inline",
     "innermost",
     "read_signature",
+    "shown",
     "signature_of_schema",
 ]

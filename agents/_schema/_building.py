@@ -1,5 +1,6 @@
-"""Python objects from JSON that has passed its schema.
+"""Python objects from JSON that has passed its schema, with the checks that no schema can make.
 
+A value that the schema marks as `RAW` has not been checked, so whatever reads one here checks it.
 Imported only for types beyond str, int, float and bool, since cattrs is slow to load.
 """
 
@@ -13,8 +14,10 @@ from typing import Any, get_args, get_origin
 import cattrs
 import msgspec
 
-from .._base import InvalidValue, Json, describe, dumps
-from ._schema import TEXTUAL, fields_of, is_union, schema_of, unwrapped
+from .._base import InvalidValue, Json, Object, describe, dumps, plain
+from ._hints import Field, fields_of, hashable, is_pydantic, is_union, unwrap, unwrapped
+from ._notes import checks_in, enforcing
+from ._schema import TEXTUAL, schema_of
 from ._validation import Validator
 
 _Hook = Callable[[Json, Any], Any]
@@ -23,60 +26,131 @@ _Hook = Callable[[Json, Any], Any]
 def build(value: Json, kind: Any, path: str) -> Any:
     """`value` as a `kind`. Raises `InvalidValue` if the type's own checks refuse it."""
     try:
-        return _converter().structure(value, kind)
+        return _structure(value, kind)
     except Exception as error:
         problems = cattrs.transform_error(error, path, lambda cause, _: _reason(cause))
         raise InvalidValue("; ".join(problems[:8]).replace(" @ ", " at ")) from error
 
 
 def _reason(error: BaseException) -> str:
+    if type(error).__module__.startswith("pydantic") and hasattr(error, "errors"):
+        return "; ".join(map(_pydantic_problem, error.errors()[:8]))  # pyright: ignore
     # attrs' validators add the attribute and the value to their message, as further arguments.
     return error.args[0] if len(error.args) > 1 and isinstance(error.args[0], str) else describe(error)
 
 
+def _pydantic_problem(problem: Object) -> str:
+    place = ".".join(map(str, problem["loc"]))
+    return f"{place}: {problem['msg']}" if place else problem["msg"]
+
+
 @functools.cache
 def _converter() -> cattrs.Converter:
+    """Of the hooks that apply to a type, the last one registered is used."""
     converter = cattrs.Converter()
-
-    def for_union(union: Any) -> _Hook:
-        members = [(member, Validator(schema_of(member))) for member in get_args(union)]
-
-        def structure(value: Json, _: Any) -> Any:
-            fitting = [member for member, validator in members if validator.accepts(value)]
-            # A member of the value's own type goes first: 3 stays an int in `float | int`.
-            fitting.sort(key=lambda member: member is not type(value) or member is str)
-            for member in fitting[:-1]:
-                try:
-                    return converter.structure(value, member)
-                except Exception:
-                    continue
-            return converter.structure(value, fitting[-1])
-
-        return structure
-
-    def for_class(cls: Any) -> _Hook:
-        kinds = {field.name: field.type for field in fields_of(cls) or ()}
-
-        def field(key: str, item: Json) -> Any:
-            try:
-                return converter.structure(item, kinds[key])
-            except Exception as error:
-                error.add_note(cattrs.AttributeValidationNote(key, key, kinds[key]))  # It gives the path.
-                raise cattrs.ClassValidationError(key, [error], cls) from None  # pyright: ignore[reportCallIssue]
-
-        return lambda value, _: (get_origin(cls) or cls)(**{k: field(k, item) for k, item in value.items()})
-
-    def register(applies: Callable[[Any], bool], hook: _Hook) -> None:
-        converter.register_structure_hook_func(applies, hook)
-
-    converter.register_structure_hook_factory(is_union, for_union)
-    converter.register_structure_hook_factory(lambda k: bool(fields_of(k)), for_class)
-    register(lambda k: hasattr(k, "model_validate_json"), lambda v, k: k.model_validate_json(dumps(v)))
-    register(lambda k: k in (object, type(None)), lambda value, _: value)
-    register(lambda k: unwrapped(k) is not k, lambda value, kind: converter.structure(value, unwrapped(kind)))
+    converter.register_structure_hook_factory(is_union, _for_union)
+    converter.register_structure_hook_factory(lambda kind: bool(fields_of(kind)), _for_class)
+    converter.register_structure_hook_func(is_pydantic, _from_pydantic)
+    converter.register_structure_hook_func(lambda kind: kind in (object, type(None)), lambda value, _: value)
+    converter.register_structure_hook_factory(lambda hint: unwrapped(hint) is not hint, _for_wrapped)
     for textual in TEXTUAL.keys() - {pathlib.Path}:
         converter.register_structure_hook(textual, _from_text)
     return converter
+
+
+def _structure(value: Json, kind: Any) -> Any:
+    return _converter().structure(value, hashable(kind))
+
+
+def _for_union(union: Any) -> _Hook:
+    members = [(member, Validator(schema_of(member))) for member in get_args(union)]
+
+    def structure(value: Json, _: Any) -> Any:
+        fitting = [member for member, validator in members if validator.accepts(value)]
+        # A member of the value's own type goes first: 3 stays an int in `float | int`.
+        fitting.sort(key=lambda member: member is not type(value) or member is str)
+        for member in fitting[:-1]:
+            try:
+                return _structure(value, member)
+            except Exception:
+                continue
+        return _structure(value, fitting[-1])
+
+    return structure
+
+
+def _for_wrapped(hint: Any) -> _Hook:
+    kind, notes = unwrap(hint)
+    checks = checks_in(notes)
+    if not checks:
+        return lambda value, _: _structure(value, kind)
+    validator = Validator(schema_of(kind))
+    is_strict = any(check.name == "strict" for check in checks)
+
+    def read(value: Any) -> Any:
+        if type(value) is kind and kind not in (list, dict):  # A validator may have built it already.
+            return value
+        checked = validator.check(plain(value))
+        if is_strict and (not validator.accepts(plain(value)) or (kind is int and type(value) is float)):
+            raise InvalidValue(f"{dumps(value).decode()[:100]} must be sent as just the type in the schema")
+        return _structure(checked, kind)
+
+    enforce = enforcing(checks, kind, read)
+    return lambda value, _: enforce(value)
+
+
+def _for_class(cls: Any) -> _Hook:
+    fields = {field.name: field for field in fields_of(cls) or ()}
+    validators = {name: Validator(schema_of(f.type)) for name, f in fields.items() if f.converted_to}
+
+    def structure(value: Object, _: Any) -> Any:
+        keywords: Object = {}
+        misfits: dict[str, InvalidValue] = {}  # These go to their converters as they came.
+        for name, item in value.items():
+            field = fields[name]
+            try:
+                checked = validators[name].check(item) if field.converted_to else item
+            except InvalidValue as misfit:
+                if item is not None or field.required:  # Models send null for a field that they leave out.
+                    keywords[name] = item
+                    misfits[name] = misfit
+            else:
+                keywords[name] = _in_field(cls, field, functools.partial(_structure, checked, field.type))
+        try:
+            instance = (get_origin(cls) or cls)(**keywords)
+        except Exception as error:
+            if not misfits:
+                raise
+            problems = [f"{name}: {misfit}" for name, misfit in misfits.items()]
+            raise InvalidValue("; ".join([*problems, _reason(error)])) from error
+        for field in map(fields.__getitem__, misfits):
+            converted = getattr(instance, field.converted_to or field.name)
+            _in_field(cls, field, functools.partial(_confirm, converted, field, validators[field.name]))
+        return instance
+
+    return structure
+
+
+def _confirm(converted: Any, field: Field, validator: Validator) -> None:
+    """A converter that was given a value which misfits its field must have made one that fits."""
+    value = plain(converted)
+    if validator.check(value) != value:
+        raise InvalidValue(f"{dumps(value).decode()[:100]} is not of the type in the schema")
+    _structure(value, field.type)
+
+
+def _in_field(cls: Any, field: Field, work: Callable[[], Any]) -> Any:
+    """Do `work`, and give its error the field's path."""
+    try:
+        return work()
+    except Exception as error:
+        error.add_note(cattrs.AttributeValidationNote(field.name, field.name, field.type))
+        raise cattrs.ClassValidationError(field.name, [error], cls) from None  # pyright: ignore[reportCallIssue]
+
+
+def _from_pydantic(value: Json, cls: Any) -> Any:
+    validate = getattr(cls, "model_validate_json", None) or cls.__pydantic_validator__.validate_json
+    return validate(dumps(value))
 
 
 def _from_text(value: Json, kind: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import Any, get_args
 import attrs
 
 from .._base import ConfigError, Json, Object, plain
-from ._schema import NO_DEFAULT, Field, hints_of, is_union, schema_of_fields, unwrapped
+from ._hints import NO_DEFAULT, Field, hints_of, is_union, unwrapped
+from ._schema import schema_of_fields
 
 
 @attrs.frozen(kw_only=True)
@@ -56,7 +57,7 @@ def _is_context(hint: Any) -> bool:
 
 
 def read_signature(name: str, function: Callable[..., Any]) -> tuple[str, Object, dict[str, Any]]:
-    """A function's description, the schema of its parameters, and their types by name."""
+    """A function's description, the marked schema of its parameters, and their types by name."""
     inner = innermost(function)
     description, notes = _read_docstring(inspect.getdoc(inner) or "")
     hints, context = hints_of(inner), context_parameter(function)

@@ -2,12 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jsonschema_rs
 
-from .._base import ConfigError, InvalidValue, Json, Object, dumps, is_array, is_object, loads, too_deep
+from .._base import (
+    ConfigError,
+    InvalidValue,
+    Json,
+    LongNumber,
+    Object,
+    dumps,
+    is_array,
+    is_object,
+    loads,
+    too_deep,
+)
+from ._documents import DECIMAL, RAW, enforced
 
 _MAX_PROBLEMS = 8
 _TYPES: dict[type, tuple[str, ...]] = {
@@ -22,23 +35,38 @@ _TYPES: dict[type, tuple[str, ...]] = {
 
 
 class Validator:
-    """One JSON Schema, compiled. It never fetches a remote reference."""
+    """One JSON Schema, compiled. It never fetches a remote reference.
+
+    What the schema marks as `RAW` passes untouched, for `build` to judge.
+    """
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._schema = dict(schema)
+        text = repr(self._schema)
+        self.has_decimals = DECIMAL in text
+        """Whether `check` should be given a value from `loads_exactly`."""
         try:
-            self._compiled = jsonschema_rs.validator_for(self._schema, offline=True)
+            rules = enforced(self._schema) if RAW in text else self._schema
+            self._compiled = jsonschema_rs.validator_for(rules, offline=True)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise ConfigError(f"this is not a valid JSON Schema: {str(error).splitlines()[0]}") from None
 
     def accepts(self, value: Json) -> bool:
         return self._compiled.is_valid(value)
 
+    def takes(self, kind: str) -> bool:
+        """Whether some value of a JSON type, such as `object`, may fit."""
+        return any(kind in (_types_of(option) or [kind]) for option in self._options(self._schema))
+
     def check(self, value: Json) -> Json:
         """`value`, coerced if need be. Raises `InvalidValue`, naming the path of each problem."""
+        if self.has_decimals:
+            value = self._with_every_digit(value, self._schema)
         if self._compiled.is_valid(value):
             return value
         value = self._coerce(value, self._schema)
+        if self.has_decimals:  # Coercion may have parsed more numbers.
+            value = self._with_every_digit(value, self._schema)
         problems = [
             problem
             for error in itertools.islice(self._compiled.iter_errors(value), _MAX_PROBLEMS)
@@ -50,21 +78,38 @@ class Validator:
 
     def _coerce(self, value: Json, schema: Json) -> Json:
         options = self._options(schema)
+        if any(RAW in option for option in options):
+            return value
         wanted = {name for option in options for name in _types_of(option)}
         if all(map(_types_of, options)) and wanted.isdisjoint(_TYPES.get(type(value), ())):  # pyright: ignore
             value = _convert(value, wanted)
         if is_array(value):
-            shape = next((option for option in options if "array" in _types_of(option)), Object())
-            items = itertools.chain(shape.get("prefixItems", ()), itertools.repeat(shape.get("items")))
-            return [self._coerce(item, inner) for item, inner in zip(value, items, strict=False)]
+            return [self._coerce(item, inner) for item, inner in _items(value, options)]
         if is_object(value):
             shape = max(options, key=lambda option: _likeness(value, option))
-            properties, other = shape.get("properties", {}), shape.get("additionalProperties")
             return {
-                key: self._coerce(item, properties.get(key, other))
+                key: self._coerce(item, _schema_for(key, shape))
                 for key, item in value.items()
                 if not (item is None and self._means_absent(key, shape))
             }
+        return value
+
+    def _with_every_digit(self, value: Json, schema: Json) -> Json:
+        """`value`, with each long number as text where a `Decimal` is wanted, and elsewhere as a float."""
+        options = self._options(schema)
+        if is_array(value):
+            return [self._with_every_digit(item, inner) for item, inner in _items(value, options)]
+        if is_object(value):
+            shape = max(options, key=lambda option: _likeness(value, option))
+            return {key: self._with_every_digit(item, _schema_for(key, shape)) for key, item in value.items()}
+        if not isinstance(value, float):
+            return value
+        if not any(DECIMAL in option for option in options):
+            return float(value)
+        if isinstance(value, LongNumber):
+            return value.text
+        if abs(value) >= 10**sys.float_info.dig or float(f"{value:.{sys.float_info.dig}g}") != value:
+            raise InvalidValue(f"{value!r} may have lost digits as a JSON number; send it as a string")
         return value
 
     def _means_absent(self, key: str, shape: Object) -> bool:
@@ -82,9 +127,23 @@ class Validator:
             target: Json = self._schema
             for part in schema["$ref"].split("/")[1:]:
                 target = target.get(part) if is_object(target) else None
-            return self._options(target, depth + 1)
-        members: Json = schema.get("anyOf") or schema.get("oneOf") or ()
-        return [option for member in members for option in self._options(member, depth + 1)] or [schema]
+            members: Json = [target]
+        else:
+            members = schema.get("anyOf") or schema.get("oneOf") or ()
+        marks = {mark: True for mark in (RAW, DECIMAL) if mark in schema}
+        options = [option | marks for member in members for option in self._options(member, depth + 1)]
+        return options or [schema]
+
+
+def _items(array: list[Json], options: list[Object]) -> Iterator[tuple[Json, Json]]:
+    """Each item of an array, with its schema."""
+    shape = next((option for option in options if "array" in _types_of(option)), Object())
+    schemas = itertools.chain(shape.get("prefixItems", ()), itertools.repeat(shape.get("items")))
+    return zip(array, schemas, strict=False)
+
+
+def _schema_for(key: str, shape: Object) -> Json:
+    return shape.get("properties", {}).get(key, shape.get("additionalProperties"))
 
 
 def _types_of(schema: Object) -> list[str]:

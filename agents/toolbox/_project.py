@@ -15,6 +15,7 @@ import jsonschema_rs
 
 from .._base import ConfigError, ToolError
 from .._core import Tool, tool
+from ._secrets import holds_private_key, is_private
 
 _MAX_OUTPUT = 20_000
 _MAX_LINE = 2000
@@ -22,12 +23,6 @@ _MAX_MATCH = 300
 _MAX_FILE = 10_000_000
 _MAX_SECONDS = 20
 
-# Never listed, searched or read, since they hold credentials.
-_PRIVATE = (
-    *(".git", ".hg", ".svn", ".ssh", ".aws", ".env", ".env.*", ".envrc", ".netrc", ".npmrc", ".pypirc"),
-    *(".git-credentials", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519"),
-)
-_TEMPLATES = (".example", ".sample", ".template")
 # Left out of listings and searches, unless asked for by path.
 _GENERATED = ("node_modules", "__pycache__", ".venv", "venv", ".tox", ".hypothesis", ".*_cache", "*.egg-info")
 
@@ -111,9 +106,9 @@ class _Project:
     def _is_listed(self, place: Path) -> bool:
         try:
             if place.is_symlink():  # A link to a folder may lead in a circle.
-                return self._locate(str(place)).is_file() and not _is_private(place.name)
+                return self._locate(str(place)).is_file() and not is_private(place)
             generated = place.is_dir() and (_fits(place.name, _GENERATED) or (place / "pyvenv.cfg").exists())
-            return not (generated or _is_private(place.name))
+            return not (generated or is_private(place))
         except (OSError, ToolError):
             return False
 
@@ -125,7 +120,8 @@ class _Project:
         # One message for both, so that it tells nothing of what lies outside.
         if place is None or not place.is_relative_to(self.root):
             raise ToolError(f"{path[:200]!r} is not in the project. Give a path as list_files shows it.")
-        if any(map(_is_private, place.relative_to(self.root).parts)):
+        inside = place.relative_to(self.root)
+        if any(is_private(self.root / each) for each in (inside, *inside.parents) if each.name):
             raise ToolError(f"{path[:200]!r} may hold credentials, so it is not shown.")
         return place
 
@@ -135,10 +131,6 @@ class _Project:
 
 def _fits(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _is_private(name: str) -> bool:
-    return _fits(name.lower(), _PRIVATE) and not name.endswith(_TEMPLATES)
 
 
 def _is_open_database(file: Path) -> bool:
@@ -162,6 +154,8 @@ def _lines(file: Path, name: str) -> list[str]:
         raise ToolError(f"{name} cannot be read: {error.strerror}.") from None
     if b"\0" in data:
         raise ToolError(f"{name} is a binary file.")
+    if holds_private_key(data):
+        raise ToolError(f"{name} holds a private key, so it is not shown.")
     return [line.decode(errors="replace") for line in data.splitlines()]
 
 

@@ -146,3 +146,27 @@ async def test_an_agent_uses_the_toolbox(root):
     step = await execute_step(agent, "Look")
     assert [m.content for m in step.conversation[-2:]] == ["1: # Title\n2: A Needle here", "42"]
     assert all(tool.idempotent for tool in agent.tools)
+
+
+PRIVATE = """
+    prod.env .env.local .env-prod .pgpass credentials.json Credentials.JSON credentials secrets.yaml
+    client_secret_1.json service-account.json db_password.txt api_key.txt token.json .htpasswd .my.cnf
+    terraform.tfstate prod.tfvars store.p12 id_rsa_work prod.env.bak .kube/config .docker/config.json
+    secrets/db .streamlit/secrets.toml
+"""
+ORDINARY = """
+    environment.py env.py secrets.py credentials.go test_password.py tokens.py tokenizer.json secretary.txt
+    .env.example secrets.example.yaml id_rsa.pub src/credentials/load.py docs/secrets.md environment.yml
+"""
+
+
+def test_project_tools_hide_files_of_credentials_and_show_their_lookalikes(tmp_path):
+    for name in [*PRIVATE.split(), *ORDINARY.split()]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("needle")
+    (tmp_path / "notes.txt").write_text("needle\n-----BEGIN RSA PRIVATE KEY-----\nbm90IGEga2V5\n")
+    _, read_file, search_files = project_tools(tmp_path)
+    assert {line.partition(":")[0] for line in search_files("needle").splitlines()} == set(ORDINARY.split())
+    for name in [*PRIVATE.split(), "notes.txt"]:
+        with pytest.raises(ToolError, match="not shown"):
+            read_file(name)

@@ -223,7 +223,7 @@ async def test_a_function_in_place_of_a_script_answers_every_request():
 
 
 def test_the_example_of_a_hand_written_loop():
-    example = Path(__file__).parents[2] / "docs/examples/own_loop.py"
+    example = Path(__file__).parents[3] / "docs/examples/own_loop.py"
     run = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     assert run.stdout.splitlines() == [
         "retrying: overloaded",

@@ -1,0 +1,58 @@
+"""What only pydantic can say about its classes and validators. Imported once one of those is seen."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from .._base import ConfigError, Object
+from ._documents import DECIMAL, RAW
+from ._hints import reads_other_values
+
+
+class _Marker(GenerateJsonSchema):
+    """Marks what a validator reads before pydantic's own checks do, and each `Decimal`."""
+
+    def function_before_schema(self, schema: Any) -> Object:
+        return {**super().function_before_schema(schema), RAW: True}
+
+    def function_wrap_schema(self, schema: Any) -> Object:
+        return {**super().function_wrap_schema(schema), RAW: True}
+
+    def function_plain_schema(self, schema: Any) -> Object:
+        return {**super().function_plain_schema(schema), RAW: True}
+
+    def enum_schema(self, schema: Any) -> Object:
+        written = super().enum_schema(schema)
+        return {**written, RAW: True} if reads_other_values(schema["cls"]) else written
+
+    def decimal_schema(self, schema: Any) -> Object:
+        return {**super().decimal_schema(schema), DECIMAL: True}
+
+    def generate_inner(self, schema: Any) -> Object:
+        written = super().generate_inner(schema)
+        return {**written, RAW: True} if schema.get("strict") or schema.get("strip_whitespace") else written
+
+
+def marked_schema(cls: Any, ref_template: str) -> Object:
+    """The schema of a pydantic model or dataclass."""
+    write = getattr(cls, "model_json_schema", None) or pydantic.TypeAdapter[Any](cls).json_schema
+    return write(ref_template=ref_template, schema_generator=_Marker)
+
+
+def around(validator: Any, inner: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`inner`, with a before, after, wrap or plain validator where pydantic would put it."""
+    return _adapter(Annotated[Any, pydantic.BeforeValidator(lambda value: inner(value)), validator])
+
+
+def after(kind: Any, note: Any) -> Callable[[Any], Any]:
+    """Any other note of pydantic's, as a check on a value that is already a `kind`."""
+    return _adapter(Annotated[kind, note])
+
+
+def _adapter(hint: Any) -> Callable[[Any], Any]:
+    try:
+        return pydantic.TypeAdapter[Any](hint).validate_python
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"pydantic cannot enforce this check: {str(error).splitlines()[0]}") from None
