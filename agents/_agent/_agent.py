@@ -87,6 +87,11 @@ class Agent:
         return [provider_for(m) if isinstance(m, str) else m for m in (self.model, *self.fallbacks)]
 
     @cached_property
+    def _defaults(self) -> frozenset[str]:
+        unset = (name for name in ("temperature", "max_tokens") if getattr(self, name) is None)
+        return frozenset(name for name in unset if name not in self.extra)
+
+    @cached_property
     def _by_name(self) -> Mapping[str, Tool]:
         return {each.name: each for each in self.tools}
 
@@ -141,6 +146,11 @@ def providers_of(agent: Agent) -> Sequence[Provider]:
     """The agent's model, then its fallbacks. Raises `ConfigError` if a key is missing."""
     check_type("the first argument", agent, Agent)
     return agent._providers
+
+
+def defaults_of(agent: Agent) -> frozenset[str]:
+    """The settings that the agent leaves to its model."""
+    return agent._defaults
 
 
 def tools_of(agent: Agent) -> Mapping[str, Tool]:

@@ -8,7 +8,7 @@ import attrs
 
 from .._base import ConfigError, InvalidValue, ProviderError, dumps
 from .._core import Message, ModelInfo, Reply, Request, ToolCall, info_of
-from ._agent import Agent, output_of, providers_of, system_of, tools_of
+from ._agent import Agent, defaults_of, output_of, providers_of, system_of, tools_of
 
 MAX_CALLS = 1000
 """The most tool calls that one reply may hold."""
@@ -39,6 +39,7 @@ def request_for(agent: Agent, info: ModelInfo, conversation: Sequence[Message], 
         max_tokens=agent.max_tokens or info.max_tokens,
         output_schema=output.schema if output else None,
         reasoning=agent.reasoning,
+        defaults=defaults_of(agent),
         extra=_extra_for(agent, info),
     )
 

@@ -99,7 +99,7 @@ class Attachment(_HoldsFile):
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:
-        """Read a file now. Unless it is given, the type comes from the file's name."""
+        """Read a file now. Unless it is given, the type comes from the contents, or else the name."""
         file = Path(path)
         try:
             with file.open("rb") as stream:
@@ -108,8 +108,7 @@ class Attachment(_HoldsFile):
             raise ConfigError(f"cannot attach {file}: {getattr(error, 'strerror', error)}") from None
         if len(data) > MAX_ATTACHMENT_BYTES:
             raise ConfigError(f"cannot attach {file}: the limit is {MAX_ATTACHMENT_BYTES // 10**6} MB")
-        media_type = media_type or _type_by_name(file.name) or "application/octet-stream"
-        return cls(data, media_type, name=file.name)
+        return cls(data, media_type or _type_of(data, file.name), name=file.name)
 
     @classmethod
     def from_url(cls, url: str, media_type: str | None = None) -> Self:
@@ -144,6 +143,28 @@ class Attachment(_HoldsFile):
 
 def _restored(data: bytes, media_type: str, name: str | None, url: str | None) -> Attachment:
     return Attachment(data, media_type, name=name, url=url)
+
+
+def _type_of(data: bytes, name: str) -> str:
+    """Names mislead, and vendors refuse a JPEG that is called a PNG. But text can begin like anything."""
+    import filetype  # pyright: ignore[reportMissingTypeStubs]
+
+    is_text = b"\0" not in data and _is_utf8(data)
+    by_name = _type_by_name(name)
+    by_contents: str | None = filetype.guess_mime(data)  # pyright: ignore
+    if is_text and by_contents != "application/pdf":
+        # The name of a source file, such as `app.ts`, may stand for some other format.
+        is_apt = by_name and by_name.startswith(("text/", "image/", "application/pdf", "application/json"))
+        return by_name if by_name and is_apt else "text/plain"
+    return by_contents or by_name or "application/octet-stream"
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _type_by_name(name: str) -> str | None:

@@ -154,6 +154,10 @@ class Message(Encodable):
     attachments: tuple[Attachment, ...] = attrs.field(default=(), converter=_attachments, kw_only=True)
     """Images and files, on a user's message or a tool's result."""
 
+    def __attrs_post_init__(self) -> None:
+        if self.attachments and self.role not in ("user", "tool"):
+            raise ConfigError(f"no model takes attachments on a {self.role} message; put them on a user's")
+
 
 def unanswered(conversation: Sequence[Message]) -> list[ToolCall]:
     """The calls of the last reply that have no result yet."""

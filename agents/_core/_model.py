@@ -45,6 +45,8 @@ class Request:
     stop: Sequence[str] = ()
     output_schema: Mapping[str, Any] | None = None
     reasoning: Reasoning | None = None
+    defaults: frozenset[str] = frozenset()
+    """Which of `temperature` and `max_tokens` the user did not set, so that a provider may change them."""
     extra: Mapping[str, Any] = attrs.field(factory=dict[str, Any])
 
 

@@ -17,13 +17,12 @@ from .._base import (
     ConfigError,
     ToolError,
     check_number,
-    dumps,
     in_thread,
     open_plain_nursery,
     protected_block,
     suggest,
 )
-from .._core import Tool
+from .._core import Attachment, Tool
 
 if TYPE_CHECKING:
     from mcp import types
@@ -51,8 +50,8 @@ async def open_mcp_tools(
     """Start `command` or connect to `url`, and yield the server's tools for the length of the block.
 
     `only` and `idempotent` hold the server's own names, without `prefix`. With `trust_hints`, a tool
-    that the server calls read-only or idempotent is idempotent too. A server that dies is started or
-    reached again by the next call. Raises `ConfigError` if the first connection fails.
+    that the server calls read-only or idempotent is idempotent too. A server that dies or hangs is
+    started or reached again by the next call. Raises `ConfigError` if the first connection fails.
     """
     _check_server(command, url, env, cwd, headers)
     check_number("connect_timeout", connect_timeout)
@@ -66,9 +65,11 @@ async def open_mcp_tools(
 
     if url is None:
         words = [os.fspath(word) for word in command or ()]
-        label, transport = words[0], functools.partial(_server.stdio, words, env, cwd)
-    else:  # The rest of a URL may hold a key.
-        label, transport = httpx.URL(url).netloc.decode(), functools.partial(_server.http, url, headers)
+        label = words[0]
+        transport = functools.partial(_server.stdio, words, env, cwd)
+    else:
+        label = httpx.URL(url).netloc.decode()  # The rest of a URL may hold a key.
+        transport = functools.partial(_server.http, url, headers)
     async with open_plain_nursery() as nursery:
         server = _server.Server(f"the MCP server {label!r}", transport, connect_timeout, nursery)
         with contextlib.closing(server):
@@ -121,27 +122,17 @@ def _claims_idempotent(spec: types.Tool) -> bool:
 
 
 def _tool(server: Server, spec: types.Tool, name: str, idempotent: bool, timeout: float | None) -> Tool:
-    async def call(**arguments: Any) -> str:
+    from ._results import read_result
+
+    async def call(**arguments: Any) -> str | list[str | Attachment]:
         result = await server.call(spec.name, arguments)
-        text = "\n".join(map(_text, result.content))
-        if not text and result.structured_content is not None:
-            text = dumps(result.structured_content).decode()
+        text, attachments = read_result(result)
         if result.is_error:
             raise ToolError(text or f"{name} failed and gave no reason")
-        return text
+        return [text, *attachments] if attachments else text
 
     about = spec.description or spec.title or ""
     try:
         return Tool(name, about, call, spec.input_schema, timeout=timeout, idempotent=idempotent, loop="trio")
     except ConfigError as error:
         raise ConfigError(f"{server.label}, tool {spec.name!r}: {error}. only= can leave it out") from None
-
-
-def _text(block: types.ContentBlock) -> str:
-    if block.type == "text":
-        return block.text
-    if block.type == "resource_link":
-        return f"[{block.name}: {block.uri}]"
-    if block.type == "resource":
-        return getattr(block.resource, "text", f"[binary resource {block.resource.uri}, not shown]")
-    return f"[{block.mime_type}, not shown]"

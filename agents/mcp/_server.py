@@ -3,6 +3,9 @@
 Every call shares one connection, which a task of its own opens and closes. A connection that fails is
 retired: the calls on it run to their end, and the next call opens another. A call is sent again only
 if the server has said that it did not take it.
+
+Retiring a process loses what it holds for every session, so an error that the server itself sends
+never does. After a timeout the server is asked whether it is alive, and only silence retires it.
 """
 
 import contextlib
@@ -19,7 +22,7 @@ import trio
 from mcp import Client, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import MCPError, SessionNotFoundError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from .._base import ConfigError, CrecheError, Object, ToolError, describe, protected, protected_block
 
@@ -28,8 +31,10 @@ _MAX_SOCKETS = 256
 _MAX_EVENT_BYTES = 64 * 2**20
 # Between a connection that could not be opened and the next try.
 _PAUSE = 0.5
-# The codes with which the client reports a reply that was lost, garbled, or an HTTP error page.
-_NO_REPLY = (types.CONNECTION_CLOSED, types.PARSE_ERROR, types.INTERNAL_ERROR)
+# How long a server has to show that it is alive, after a call has timed out.
+_PROBE_TIMEOUT = 5.0
+# The client's own words for an HTTP error page. Its code is one that servers send too.
+_ERROR_PAGE = "Server returned an error response"
 
 
 class ServerLost(CrecheError):
@@ -43,6 +48,10 @@ class Connection:
     """Why there is no client."""
     status: int = 0
     """The last HTTP status, which the client's errors leave out."""
+    has_session: bool = False
+    """Whether the server may forget it. Only HTTP before 2026-07-28 has sessions."""
+    probed: trio.Event | None = None
+    """Set when the probe that is under way has ended."""
     calls: int = 0
     settled: trio.Event = attrs.field(factory=trio.Event)
     retired: trio.Event = attrs.field(factory=trio.Event)
@@ -82,6 +91,8 @@ async def http(url: str, headers: Mapping[str, str] | None, connection: Connecti
 
     async def note(response: httpx2.Response) -> None:
         connection.status = response.status_code
+        if "mcp-session-id" in response.headers:
+            connection.has_session = True
 
     async with (
         httpx2.AsyncClient(
@@ -112,14 +123,17 @@ class Server:
         """Every tool that the server offers. Raises `ConfigError`."""
         tools: list[types.Tool] = []
         cursor = None
+        seen: set[str | None] = {None}
         try:
             async with self._connected() as (client, _):
                 with trio.move_on_after(self._connect_timeout):
                     for _ in range(_MAX_PAGES):
                         page = await client.list_tools(cursor=cursor)
                         tools += page.tools
-                        if not (cursor := page.next_cursor):
+                        cursor = page.next_cursor  # Even an empty one leads to a page.
+                        if cursor in seen:
                             return tools
+                        seen.add(cursor)
         except ServerLost as error:
             raise ConfigError(str(error)) from None
         except (MCPError, ValueError) as error:
@@ -133,23 +147,51 @@ class Server:
         for _ in range(2):
             try:
                 async with self._connected() as (client, connection):
-                    try:
-                        return await client.call_tool(name, arguments)
-                    except SessionNotFoundError:  # It has restarted, and turned the call away.
-                        connection.retired.set()
-                    except MCPError as error:
-                        # Some servers report a forgotten session in words alone.
-                        if error.code in _NO_REPLY or "session" in error.message.lower():
-                            connection.retired.set()
-                        raise
+                    return await self._call_once(client, connection, name, arguments)
+            except SessionNotFoundError:
+                continue  # It has restarted, and turned the call away.
             except ServerLost as error:
                 raise ServerLost(f"{name} was not run: {error}") from None
             except MCPError as error:
                 raise self._failure(name, error) from None
         raise ServerLost(f"{name} was not run: {self.label} keeps forgetting its session")
 
+    async def _call_once(
+        self, client: Client, connection: Connection, name: str, arguments: Object
+    ) -> types.CallToolResult:
+        """Send a call, and note what its failure says of the connection."""
+        deadline = trio.current_effective_deadline()
+        try:
+            return await client.call_tool(name, arguments)
+        except MCPError as error:
+            if _ends_connection(error, connection):
+                connection.retired.set()
+            raise
+        except trio.Cancelled:
+            is_open = not self._nursery.cancel_scope.cancel_called
+            if -math.inf < deadline <= trio.current_time() and is_open and connection.probed is None:
+                connection.probed = trio.Event()
+                self._nursery.start_soon(self._probe, client, connection, connection.probed)
+            raise
+
+    @protected
+    async def _probe(self, client: Client, connection: Connection, probed: trio.Event) -> None:
+        """Retire a connection whose server says nothing. Even an error shows that it is alive."""
+        try:
+            with trio.move_on_after(min(_PROBE_TIMEOUT, self._connect_timeout)) as scope:
+                with contextlib.suppress(Exception):
+                    if client.protocol_version >= "2026-07-28":  # That revision has no ping.
+                        await client.session.send_discover(client.protocol_version)
+                    else:
+                        await client.session.send_ping()
+            if scope.cancelled_caught:
+                connection.retired.set()
+        finally:
+            connection.probed = None
+            probed.set()
+
     def _failure(self, name: str, error: MCPError) -> CrecheError:
-        if error.code not in _NO_REPLY:
+        if not _is_lost_reply(error):
             return ToolError(error.message)
         unreached = isinstance(error.__cause__, (httpx2.ConnectError, httpx2.ConnectTimeout))
         if unreached and error.message.startswith("HTTP request failed"):  # And not a stream's resumption.
@@ -162,9 +204,12 @@ class Server:
     @protected_block
     async def _connected(self) -> AsyncGenerator[tuple[Client, Connection]]:
         """The live connection, or a new one. All who wait for it share one try."""
+        if self._connection and self._connection.probed and not self._nursery.cancel_scope.cancel_called:
+            await self._connection.probed.wait()  # A call to a hung server would have an unknown outcome.
         if self._nursery.cancel_scope.cancel_called:
             raise ToolError(f"{self.label} is closed; use its tools inside the open_mcp_tools block")
-        if (connection := self._connection) is None or connection.retired.is_set():
+        connection = self._connection
+        if connection is None or connection.retired.is_set():
             pause = _PAUSE if connection and not connection.client else 0
             connection = self._connection = Connection()
             self._nursery.start_soon(self._hold, connection, pause)
@@ -198,3 +243,17 @@ class Server:
         finally:
             connection.retired.set()
             connection.settled.set()
+
+
+def _is_lost_reply(error: MCPError) -> bool:
+    """Whether the client made this error up, for a reply that was lost, garbled or an HTTP error page."""
+    if isinstance(error, ConnectionClosedError) or error.code == types.PARSE_ERROR:
+        return True
+    return error.code == types.INTERNAL_ERROR and error.message == _ERROR_PAGE
+
+
+def _ends_connection(error: MCPError, connection: Connection) -> bool:
+    if isinstance(error, (ConnectionClosedError, SessionNotFoundError)):
+        return True
+    # Some servers report a forgotten session in words alone, or with a bare status.
+    return connection.has_session and (_is_lost_reply(error) or "session" in error.message.lower())

@@ -7,9 +7,24 @@ import math
 import attrs
 import trio
 
-from .._base import ConfigError, Object, ProviderError, describe, dumps, loads, protected, too_deep
+from .._base import Object, ProviderError, describe, dumps, loads, protected
 from .._core import ModelInfo, OnChunk, Reply, Request
-from ._protocols import DONE, MISSHAPEN, Draft, Reader, Vendor, allowances, check_size, http_error, merged
+from ._defaults import Defaults
+from ._protocols import (
+    DONE,
+    MISSHAPEN,
+    Draft,
+    Reader,
+    Vendor,
+    allowances,
+    check_size,
+    decode,
+    encode,
+    http_error,
+    reply_of,
+    take_whole,
+    unreadable,
+)
 from ._transport import Client, Response, Target
 
 MAX_EVENTS = 1_000_000
@@ -46,6 +61,7 @@ class Endpoint:
         self._stream_route = (
             self._route if stream_url in (None, url) else client.route(Target(stream_url or url))
         )
+        self._defaults = Defaults(vendor, self._send)
         self._remedies = {
             "auth": _auth_remedy(vendor, client),
             "quota": " The account's credit or quota is spent.",
@@ -56,6 +72,7 @@ class Endpoint:
             max_concurrency=vendor.max_concurrency,
             temperature=vendor.temperature,
             max_tokens=vendor.max_tokens,
+            context_window=vendor.context_window,
         )
 
     def __repr__(self) -> str:
@@ -63,8 +80,11 @@ class Endpoint:
 
     @protected
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
-        body = self.encode(request, stream=on_chunk is not None)
+        return await self._defaults.complete(request, on_chunk)
+
+    async def _send(self, request: Request, on_chunk: OnChunk | None) -> Reply:
         try:
+            body = encode(self._wire, request, self._fields, stream=on_chunk is not None)
             response = await (self._stream_route if on_chunk else self._route).send(body)
         except ProviderError as error:
             self.explain(error, advise=False)  # A proxy's or a credential's error has its own advice.
@@ -80,12 +100,12 @@ class Endpoint:
         return attrs.evolve(reply, allowances=limits) if limits else reply
 
     def encode(self, request: Request, *, stream: bool) -> bytes:
-        """A request's body. Raises `ConfigError` if it cannot be written."""
-        try:
-            body = self._wire.body(request, stream=stream)
-            return dumps(merged(merged(body, self._fields), request.extra))
-        except TypeError as error:
-            raise ConfigError(f"cannot write the request ({error}); check the agent's extra") from None
+        """A request's body. Raises `ConfigError`, or `ProviderError` for what the model cannot take."""
+        return b"".join(encode(self._wire, self.vendor.suited(request), self._fields, stream=stream))
+
+    def decode(self, request: Request, body: bytes) -> Reply:
+        """The reply in a whole body that came with a 2xx status. Raises `ProviderError`."""
+        return decode(self._wire, request, body)
 
     def explain(self, error: ProviderError, *, advise: bool = True) -> None:
         """Make an error's text fit to show: it names the model, holds no secret, and is not too long."""
@@ -106,8 +126,8 @@ class Endpoint:
         if self._wire.framing.opens(start):
             await self._stream(response, start, reader, draft, on_chunk)
         else:
-            _take_whole(reader, await _rest(response, start))
-        reply = _reply_of(reader)
+            take_whole(reader, await _rest(response, start))
+        reply = reply_of(reader)
         if on_chunk:
             await _deliver(draft, on_chunk)
         return reply
@@ -127,7 +147,7 @@ class Endpoint:
                     reader.event(DONE if event == b"[DONE]" else loads(event))
             except MISSHAPEN as error:
                 if data:  # Otherwise the body ended inside an event, which is judged below.
-                    raise _unreadable(error) from None
+                    raise unreadable(error) from None
                 cause = describe(error)
             if on_chunk and draft.chunks:
                 await _deliver(draft, on_chunk)
@@ -146,23 +166,6 @@ def _auth_remedy(vendor: Vendor, client: Client) -> str:
     if client.signer:
         return f" Check {client.signer.credential.name}."
     return f" Check the API key ({' or '.join([*vendor.key_variables, 'api_key='])})."
-
-
-def _take_whole(reader: Reader, body: bytes) -> None:
-    try:
-        reader.whole(loads(body))
-    except MISSHAPEN as error:
-        raise _unreadable(error) from None
-
-
-def _reply_of(reader: Reader) -> Reply:
-    try:
-        reply = reader.reply()
-        if reply.message.state and too_deep([reply.message.state.data]):
-            raise ValueError("the JSON is nested too deeply")
-    except MISSHAPEN as error:
-        raise _unreadable(error) from None
-    return reply
 
 
 async def _rest(response: Response, start: bytes) -> bytes:
@@ -193,7 +196,3 @@ async def _deliver(draft: Draft, on_chunk: OnChunk) -> None:
     chunks, draft.chunks = draft.chunks, []
     for chunk in chunks:
         await on_chunk(chunk)
-
-
-def _unreadable(error: BaseException) -> ProviderError:
-    return ProviderError(f"the reply is not in this protocol's form ({describe(error)})", retryable=True)

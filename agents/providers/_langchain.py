@@ -9,8 +9,36 @@ import trio
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
 from .._base import Object, ProviderError, describe, dumps, in_asyncio, open_plain_nursery, plain, protected
-from .._core import Chunk, Message, ModelInfo, OnChunk, Reply, Request, ToolCall, Usage, VendorState
-from ._protocols import body_error, http_error
+from .._core import (
+    Attachment,
+    Chunk,
+    Message,
+    ModelInfo,
+    OnChunk,
+    Reply,
+    Request,
+    ToolCall,
+    Usage,
+    VendorState,
+)
+from ._protocols import (
+    PDF,
+    Chat,
+    Vendor,
+    admitted,
+    as_string,
+    body_error,
+    http_error,
+    media_of,
+    name_of,
+    pieces_of,
+    portable,
+    with_distinct_ids,
+    with_results_shown,
+)
+
+# The vendor is unknown, so only the model's own rules and the widest limits apply.
+_ANY_VENDOR = Vendor(name="langchain", wire=Chat, base_url="", base_url_variable="", key_variables=())
 
 # By words in the names of an exception's classes, since every vendor's SDK has its own.
 _KINDS = {
@@ -36,8 +64,12 @@ class ChatModel:
         self._bare: object = getattr(model, "bound", model)
         self._vendor = f"langchain:{type(self._bare).__name__}"
         name = getattr(model, "model_name", None) or getattr(model, "model", None)
+        self._rules = _ANY_VENDOR.at("", name if isinstance(name, str) else "")
         self.info = ModelInfo(
-            f"langchain:{name}" if isinstance(name, str) else self._vendor, temperature=None, max_tokens=None
+            f"langchain:{name}" if isinstance(name, str) else self._vendor,
+            temperature=None,
+            max_tokens=None,
+            context_window=self._rules.context_window,
         )
 
     def __repr__(self) -> str:
@@ -45,14 +77,33 @@ class ChatModel:
 
     @protected
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
-        messages = [self._outgoing(message) for message in request.messages]
-        given = {"temperature": request.temperature, "max_tokens": request.max_tokens}
+        messages = self._messages(request)
+        given = {
+            "temperature": request.temperature,
+            "max_tokens": request.max_tokens,
+            "reasoning_effort": self._effort(request),
+        }
         options: Object = {key: value for key, value in given.items() if value is not None}
         options |= {"stop": list(request.stop) or None, **request.extra}
         if on_chunk:
             return self._reply(await self._stream(request, messages, options, on_chunk))
         with self._sorting_errors():
             return self._reply(await in_asyncio(lambda: self._bound(request).ainvoke(messages, **options)))
+
+    def _effort(self, request: Request) -> str | None:
+        effort = self._rules.effort_for(request)
+        if effort and not hasattr(self._bare, "reasoning_effort"):
+            raise ProviderError(
+                f"{self!r} has no reasoning_effort; leave reasoning unset, and set it on the LangChain model"
+            )
+        return effort
+
+    def _messages(self, request: Request) -> list[BaseMessage]:
+        messages = with_distinct_ids(request.messages)
+        if any(message.attachments for message in messages):
+            # Not every integration takes a file in a tool's result.
+            messages = with_results_shown(admitted(messages, self._rules))
+        return [self._outgoing(message) for message in messages]
 
     async def _stream(
         self, request: Request, messages: list[BaseMessage], options: Object, on_chunk: OnChunk
@@ -90,7 +141,11 @@ class ChatModel:
         if not request.tools or request.tool_choice == "none":  # Not every integration knows "none".
             return self._model
         functions = [
-            {"name": tool.name, "description": tool.description, "parameters": plain(tool.parameters)}
+            {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": plain(portable(tool.parameters)),
+            }
             for tool in request.tools
         ]
         choice = {} if request.tool_choice == "auto" else {"tool_choice": request.tool_choice}
@@ -102,12 +157,15 @@ class ChatModel:
     def _outgoing(self, message: Message) -> BaseMessage:
         if message.role == "tool":
             status = "error" if message.is_error else "success"
-            return ToolMessage(message.content, tool_call_id=message.tool_call_id, status=status)
-        if message.role != "assistant":
-            return (SystemMessage if message.role == "system" else HumanMessage)(message.content)
+            return ToolMessage(_text(message), tool_call_id=message.tool_call_id, status=status)
+        if message.role == "system":
+            return SystemMessage(message.content)
+        if message.role == "user":
+            return _human(message)
         calls = [{"id": c.id, "name": c.name, "args": plain(c.arguments)} for c in message.tool_calls]
-        own = message.state and message.state.vendor == self._vendor and plain(message.state.data)
-        fields: Object = own or {"content": message.content}
+        fields: Object = {"content": message.content}
+        if message.state and message.state.vendor == self._vendor:
+            fields = plain(message.state.data)
         return AIMessage(**fields, tool_calls=calls)
 
     def _reply(self, said: Any) -> Reply:
@@ -121,11 +179,13 @@ class ChatModel:
         )
         counts: Any = said.usage_metadata or {}
         cache: Any = counts.get("input_token_details") or {}
+        output: Any = counts.get("output_token_details") or {}
         usage = Usage(
             counts.get("input_tokens") or 0,
             counts.get("output_tokens") or 0,
             cache.get("cache_read") or 0,
             cache.get("cache_creation") or 0,
+            output.get("reasoning") or 0,
         )
         return Reply(message, usage, _stop_reason(said))
 
@@ -155,6 +215,26 @@ class ChatModel:
                 if hasattr(value, "get_secret_value") and (secret := str(value.get_secret_value())):
                     text = text.replace(secret, "[key]")
             raise _sorted(error, text) from (error if text == describe(error) else None)
+
+
+def _text(message: Message) -> str:
+    return "".join(each if isinstance(each, str) else as_string(each) for each in pieces_of(message))
+
+
+def _human(message: Message) -> HumanMessage:
+    text = _text(message)
+    blocks: list[str | Object] = [_block(each) for each in media_of(message)]
+    if not blocks:
+        return HumanMessage(text)
+    return HumanMessage([{"type": "text", "text": text}, *blocks] if text else blocks)
+
+
+def _block(attachment: Attachment) -> Object:
+    """One of LangChain's standard content blocks."""
+    source = {"url": attachment.url} if attachment.url else {"base64": as_string(attachment)}
+    if attachment.media_type != PDF:
+        return {"type": "image", "mime_type": attachment.media_type, **source}
+    return {"type": "file", "mime_type": PDF, "extras": {"filename": name_of(attachment)}, **source}
 
 
 def _sorted(error: Exception, text: str) -> ProviderError:

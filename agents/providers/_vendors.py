@@ -1,12 +1,12 @@
-"""The vendors that a model string can name."""
+"""The vendors that a model string can name.
+
+What follows from the model alone, on any host, is in `_protocols/_models.py`.
+"""
 
 import re
 from typing import Any
 
-from ._protocols import Anthropic, Case, Chat, Ollama, Responses, Vendor
-
-# Reasoning counts against the cap, and 4,096 tokens can be gone before the answer starts.
-_REASONING_CAP = 32_000
+from ._protocols import ROOMY_CAP, Anthropic, Case, Chat, Ollama, Responses, Vendor
 
 _OPENAI: dict[str, Any] = {
     "base_url": "https://api.openai.com/v1",
@@ -14,14 +14,27 @@ _OPENAI: dict[str, Any] = {
     "key_variables": ("OPENAI_API_KEY",),
     "header_variables": {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
 }
-_OPENAI_HOSTS = r"(.+\.)?api\.openai\.com|.+\.openai\.azure\.com"
-_BEFORE_REASONING = r"(ft:)?(gpt-3|gpt-4|chatgpt-4)"
-_BEFORE_SCHEMAS = r"(ft:)?(gpt-3|gpt-4($|-)|chatgpt-4)"
+_AZURE_HOSTS = r".+\.(openai|services\.ai|cognitiveservices)\.azure\.com"
+_OPENAI_HOSTS = rf"(.+\.)?api\.openai\.com|{_AZURE_HOSTS}"
+OTHER_MAKERS = r"(?i:deepseek|grok|llama|[a-z]stral|phi-|kimi|qwen|cohere|gpt-oss)"
+"""Found in the names of the models that Azure serves beside OpenAI's."""
+_OF_OPENAI = f"(?!.*{OTHER_MAKERS})"
 _OPENAI_CASES = (
-    Case(hosts=_OPENAI_HOSTS, quirks={"schema_with_tools"}),
-    Case(hosts=_OPENAI_HOSTS, models=".*-chat", changes={"max_tokens": 16_000}),
-    Case(models=_BEFORE_REASONING, changes={"temperature": 0.7, "max_tokens": 4096}),
-    Case(hosts=_OPENAI_HOSTS, models=_BEFORE_SCHEMAS, quirks={"no_json_schema"}),
+    Case(
+        hosts=_OPENAI_HOSTS,
+        models=_OF_OPENAI,
+        changes={"thinking_cap": ROOMY_CAP, "max_tokens_field": "max_completion_tokens"},
+        quirks={"schema_with_tools"},
+    ),
+    # A name that says nothing, such as a deployment's, is most likely a reasoning model's.
+    Case(
+        hosts=_OPENAI_HOSTS,
+        models=f"{_OF_OPENAI}(?!.*gpt-[34])",
+        changes={"thinks": True},
+        quirks={"no_stop"},
+    ),
+    Case(hosts=_OPENAI_HOSTS, models="gpt-.*-chat", changes={"max_tokens": 16_000}),
+    Case(hosts=_AZURE_HOSTS, quirks={"cap_is_charged"}),
 )
 # Reasoning state may name a call by its id, which must then come back as it is.
 _LONG_IDS = re.compile(r"[A-Za-z0-9_-]{1,200}")
@@ -45,7 +58,8 @@ VENDORS = {
             wire=Responses,
             **_OPENAI,
             temperature=None,
-            max_tokens=_REASONING_CAP,
+            max_tokens=ROOMY_CAP,
+            thinking_cap=ROOMY_CAP,
             call_ids=re.compile(r"[A-Za-z0-9_.:-]{1,64}"),
             cases=_OPENAI_CASES,
         ),
@@ -53,24 +67,8 @@ VENDORS = {
             name="openai-chat",
             wire=Chat,
             **_OPENAI,
-            quirks=frozenset({"takes_reasoning"}),
-            cases=(
-                Case(
-                    hosts=_OPENAI_HOSTS,
-                    changes={
-                        "temperature": None,
-                        "max_tokens": _REASONING_CAP,
-                        "max_tokens_field": "max_completion_tokens",
-                    },
-                ),
-                Case(hosts=_OPENAI_HOSTS, models=f"(?!{_BEFORE_REASONING})", quirks={"no_stop"}),
-                Case(
-                    hosts=_OPENAI_HOSTS,
-                    models=r"gpt-(5\.6|6-sol|6-luna|6\.1-terra)",
-                    quirks={"no_reasoning_with_tools"},
-                ),
-                *_OPENAI_CASES,
-            ),
+            quirks=frozenset({"takes_reasoning", "no_pdf_links"}),
+            cases=(*_OPENAI_CASES, Case(hosts=_AZURE_HOSTS, quirks={"no_pdfs"})),
         ),
         _named(
             "anthropic",
@@ -79,15 +77,11 @@ VENDORS = {
             key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
             temperature=None,
             max_tokens=16_000,  # Much more can outlast a request that is not streamed.
+            thinking_cap=ROOMY_CAP,
+            max_request_bytes=32 * 10**6,
+            max_attachments=600,
             call_ids=_LONG_IDS,
-            cases=(
-                Case(hosts=r"api\.anthropic\.com", quirks={"schema_with_tools"}),
-                Case(models="claude-3", changes={"max_tokens": 4096}),
-                Case(models=r"claude-(3|\w+-4($|-[01]\b|-\d{8}))", quirks={"no_json_schema"}),
-                Case(
-                    models=r"claude-(fable|mythos|(opus|sonnet)-(5[-.][5-9]\b|[6-9]))", quirks={"no_forcing"}
-                ),
-            ),
+            cases=(Case(hosts=r"api\.anthropic\.com", quirks={"schema_with_tools"}),),
         ),
         _named(
             "ollama",
@@ -98,27 +92,57 @@ VENDORS = {
             # It serves one request at a time by default, and a wait in its queue counts against the timeouts.
             max_concurrency=4,
             concurrency_variable="OLLAMA_NUM_PARALLEL",
+            thinking_cap=ROOMY_CAP,
+            quirks=frozenset({"no_pdfs", "no_links"}),
         ),
         _named(
             "deepseek",
             "https://api.deepseek.com",
-            max_tokens=_REASONING_CAP,
-            quirks=frozenset({"takes_reasoning", "needs_reasoning", "no_json_schema", "no_forcing"}),
+            max_tokens=ROOMY_CAP,
+            thinking_cap=ROOMY_CAP,
+            efforts={"medium": "high"},
+            quirks=frozenset(
+                {"takes_reasoning", "needs_reasoning", "thinking_switch", "no_json_schema", "no_pdfs"}
+            ),
         ),
-        _named("groq", "https://api.groq.com/openai/v1", quirks=frozenset({"no_json_schema"})),
-        _named("openrouter", "https://openrouter.ai/api/v1", call_ids=_LONG_IDS),
+        _named(
+            "groq",
+            "https://api.groq.com/openai/v1",
+            quirks=frozenset({"cap_is_charged", "no_streamed_schema", "no_pdfs"}),
+            cases=(
+                Case(
+                    models=r"(?!openai/gpt-oss|qwen/qwen3\.[6-9]|meta-models/muse)", quirks={"no_json_schema"}
+                ),
+                Case(
+                    models="qwen/qwen3",
+                    changes={"efforts": dict.fromkeys(("low", "medium", "high"), "default")},
+                ),
+            ),
+        ),
+        _named(
+            "openrouter",
+            "https://openrouter.ai/api/v1",
+            call_ids=_LONG_IDS,
+            quirks=frozenset({"reasoning_object"}),
+            cases=(
+                Case(changes={"max_tokens_field": "max_tokens"}),
+                Case(models="~?anthropic/", quirks={"cache_on_request"}),
+            ),
+        ),
         _named(
             "mistral",
             "https://api.mistral.ai/v1",
             call_ids=re.compile(r"[A-Za-z0-9]{9}"),
-            quirks=frozenset({"no_user_after_tool", "usage_unasked"}),
+            quirks=frozenset({"no_user_after_tool", "usage_unasked", "pdf_as_document"}),
         ),
         _named(
             "gemini",
             "https://generativelanguage.googleapis.com/v1beta/openai",
-            max_tokens=_REASONING_CAP,
+            max_tokens=ROOMY_CAP,
+            thinking_cap=ROOMY_CAP,
+            max_request_bytes=100 * 10**6,
             call_ids=_LONG_IDS,
-            quirks=frozenset({"thought_signatures"}),
+            quirks=frozenset({"thought_signatures", "pdf_as_image"}),
         ),
     )
 }

@@ -75,7 +75,7 @@ async def test_a_servers_tools_are_ordinary_tools(remote):
         assert step.conversation[-1].content == "5"
         assert "Invalid arguments for add" in await use(tools, "add", a=1)
         assert (await use(tools, "refuse")).endswith("out of stock")
-        assert await use(tools, "picture", size=2_000_000) == "a" * 2_000_000 + "\n[image/png, not shown]"
+        assert await use(tools, "picture", size=2_000_000) == "a" * 2_000_000
         pid = int(await use(tools, "pid", times=300))
         hasty = attrs.evolve(tools[2], timeout=0.1)
         assert "timed out after 0.1 s. Its outcome is unknown" in await use([hasty], "charge", seconds=100)

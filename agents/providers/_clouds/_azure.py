@@ -5,10 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..._base import ConfigError
 from .._protocols import Vendor, bearer
 from .._service import Service, Settings, from_environment
 from .._transport import Credential, Grant, function_credential, key_grant
+from .._vendors import OTHER_MAKERS
 from ._common import (
     api_root,
     blocking_credential,
@@ -25,9 +28,7 @@ _ENDPOINT = "AZURE_OPENAI_ENDPOINT"
 _KEYS = ("AZURE_OPENAI_AD_TOKEN", "AZURE_OPENAI_API_KEY")
 _FOUNDRY_KEY = "ANTHROPIC_FOUNDRY_API_KEY"
 # Other makers' models, all of which are served over Chat Completions.
-_CHAT_MODELS = re.compile(
-    "deepseek|grok|llama|[a-z]stral|phi-|kimi|qwen|cohere|gpt-oss|gpt-35", re.IGNORECASE
-)
+_CHAT_MODELS = re.compile(f"{OTHER_MAKERS}|gpt-35", re.IGNORECASE)
 _REMEDY = "Sign in with `az login`, or set AZURE_OPENAI_API_KEY."
 
 
@@ -37,6 +38,9 @@ def azure_service(prefix: str, model: str, settings: Settings) -> Service:
         return _claude(model, settings)
     speaks_chat = prefix == "azure-chat" or _CHAT_MODELS.search(model)
     vendor = hosted("openai-chat" if speaks_chat else "openai", prefix, _ENDPOINT, *_KEYS)
+    # The rules of Azure's own hosts hold behind a gateway too.
+    cases = [case for case in vendor.cases if re.fullmatch(case.hosts, "any.openai.azure.com")]
+    vendor = replace(vendor, cases=tuple(replace(case, hosts=".*") for case in cases))
     base_url = api_root(_address(vendor, model, settings.base_url), "/openai/v1")
     return _service(vendor, model, base_url, settings, key_header="api-key")
 

@@ -61,7 +61,7 @@ def _vendor(model: str, *, claude: bool) -> Vendor:
     if claude:
         vendor = hosted("anthropic", "bedrock", _ADDRESSES[0], _KEY)
         # Bedrock refuses a schema for several Claude models, and creche validates the answer anyway.
-        return replace(vendor, quirks=vendor.quirks | {"no_json_schema"})
+        return replace(vendor, quirks=vendor.quirks | {"no_json_schema", "no_links"})
     speaks_responses = re.search(r"openai\.gpt-(?!oss)", model)
     return hosted("openai" if speaks_responses else "openai-chat", "bedrock", _ADDRESSES[0], _KEY)
 

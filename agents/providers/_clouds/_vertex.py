@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 import attrs
+from msgspec.structs import replace
 
 from ..._base import ConfigError
 from .._protocols import bearer
@@ -37,6 +38,8 @@ def vertex_service(model: str, settings: Settings) -> Service:
 
     def service(preset: str, api: str) -> Service:
         vendor = hosted(preset, "vertex", _ADDRESS)
+        if claude:
+            vendor = replace(vendor, quirks=vendor.quirks | {"no_links"})
         return Service(vendor=vendor, model=model, base_url=root + api, key=key, key_headers=bearer)
 
     if claude:

@@ -29,7 +29,14 @@ _EXTRA = ("filelock", "gguf", "huggingface_hub", "numpy", "xllamacpp")
 # Threads that spin while they wait make llama.cpp many times slower when another program wants a core.
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_VENDOR = Vendor(name="local", wire=Chat, base_url="", base_url_variable="", key_variables=())
+_VENDOR = Vendor(
+    name="local",
+    wire=Chat,
+    base_url="",
+    base_url_variable="",
+    key_variables=(),
+    quirks=frozenset({"no_images", "no_pdfs", "no_reasoning"}),
+)
 
 
 def local_provider(model: str) -> Provider:
@@ -196,4 +203,6 @@ class _Local:
             )
         if forced := [tool for tool in request.tools if tool.name == request.tool_choice]:
             request = attrs.evolve(request, tools=forced, tool_choice="any")  # llama.cpp ignores a name.
+        # A tiny model that reaches its cap is repeating itself, and a larger one would not help.
+        request = attrs.evolve(request, defaults=frozenset[str]())
         return await running.endpoint.complete(await self.teach(request), on_chunk)

@@ -1,18 +1,25 @@
 """What vendors' requests, replies and errors mean. Nothing here does I/O."""
 
 from ._anthropic import Anthropic
+from ._bodies import decode, encode, reply_of, take_whole, unreadable
 from ._chat import Chat
 from ._draft import Draft
 from ._failures import body_error, http_error
 from ._framing import check_size
+from ._history import with_distinct_ids
+from ._media import PDF, admitted, as_string, media_of, name_of, pieces_of, with_notes, with_results_shown
+from ._models import Case
 from ._ollama import Ollama
 from ._rate_headers import allowances
 from ._responses import Responses
-from ._wire import DONE, MISSHAPEN, Case, Reader, Vendor, bearer, merged
+from ._schemas import portable
+from ._wire import DONE, MISSHAPEN, ROOMY_CAP, Reader, Vendor, bearer, merged
 
 __all__ = [
     "DONE",
     "MISSHAPEN",
+    "PDF",
+    "ROOMY_CAP",
     "Anthropic",
     "Case",
     "Chat",
@@ -21,10 +28,24 @@ __all__ = [
     "Reader",
     "Responses",
     "Vendor",
+    "admitted",
     "allowances",
+    "as_string",
     "bearer",
     "body_error",
     "check_size",
+    "decode",
+    "encode",
     "http_error",
+    "media_of",
     "merged",
+    "name_of",
+    "pieces_of",
+    "portable",
+    "reply_of",
+    "take_whole",
+    "unreadable",
+    "with_distinct_ids",
+    "with_notes",
+    "with_results_shown",
 ]

@@ -3,21 +3,27 @@
 Signed thinking is valid only after the very messages that preceded it. So a request only ever grows
 at its end, and a reminder that one request adds is kept in the reply's state and sent again.
 
-Its quirk is `no_forcing`: the model refuses a forced tool, and gets a reminder instead.
+Quirks that a `Vendor` can name:
+
+- `thinking_budget`: the model is told how many tokens it may think for, and not how hard.
+- `thinks_between_tools`: that is the least thinking that the model allows.
 """
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from msgspec import Raw, Struct
 
 from ..._base import Json, Object, ProviderError, dumps, is_object, loads
-from ..._core import Message, Reply, Request, Tool, ToolCall, Usage, VendorState, encode_each
+from ..._core import Attachment, Message, Reply, Request, Tool, ToolCall, Usage, VendorState, encode_each
 from ._draft import Draft
 from ._failures import body_error
 from ._framing import ServerSentEvents
-from ._history import replayed, with_distinct_ids
-from ._wire import Vendor, bearer, count, forcing_reminder, is_strict
+from ._history import replayed
+from ._media import PDF, media_of, spliced, text_of
+from ._schemas import is_strict, portable
+from ._wire import ROOMY_CAP, Vendor, bearer, count, forcing_reminder
 
 _STOP_REASONS = {
     "max_tokens": "length",
@@ -25,6 +31,8 @@ _STOP_REASONS = {
     "pause_turn": "pause",
     "refusal": "refusal",
 }
+_BUDGETS = {"low": 2048, "medium": 10_000, "high": 16_384}
+_LEAST_BUDGET = 1024
 _BLANK = "(empty)"  # Blank text is refused.
 
 _Block = tuple[str, Raw]
@@ -34,6 +42,7 @@ _Block = tuple[str, Raw]
 class Anthropic(Struct, frozen=True):
     path = "/v1/messages"
     framing = ServerSentEvents
+    needs_cap: ClassVar[bool] = True
 
     vendor: Vendor
     model: str
@@ -46,30 +55,25 @@ class Anthropic(Struct, frozen=True):
         }
 
     def body(self, request: Request, *, stream: bool) -> Object:
-        messages, reminder = with_distinct_ids(request.messages), self._reminder(request)
-        body: Object = {"model": self.model, "max_tokens": request.max_tokens or self.vendor.max_tokens}
+        messages = list(request.messages)
+        cap = request.max_tokens or self.vendor.max_tokens or ROOMY_CAP
+        body: Object = {"model": self.model, "max_tokens": cap}
         # The top-level mark caches a session's history, and the system prompt's is shared by the fleet.
         cache = request.extra.get("cache_control", {"type": "ephemeral"})
         mark: Object = {"cache_control": {"type": "ephemeral", **cache}} if cache else {}
-        if messages and messages[0].role == "system" and (system := messages.pop(0).content).strip():
-            body["system"] = [_text(system) | mark]
-        if reminder:
+        if messages and messages[0].role == "system":
+            system = messages.pop(0).content
+            if system.strip():
+                body["system"] = [_text(system) | mark]
+        if reminder := self._reminder(request):
             messages.append(Message("user", reminder))
-        body |= {"messages": _turns(encode_each(messages, self.vendor, self._blocks)), **mark}
-        if request.tools:
-            body["tools"] = encode_each(request.tools, Anthropic, _tool)
-            if request.tool_choice in ("any", "none"):
-                body["tool_choice"] = {"type": request.tool_choice}
-            elif request.tool_choice != "auto":
-                body["tool_choice"] = {"type": "tool", "name": request.tool_choice}
-            if forcing_reminder(request) and not self._can_force(request):
-                del body["tool_choice"]
-        elif names := sorted({call.name for message in messages for call in message.tool_calls}):
-            # A history that holds calls needs tools, though the agent now has none.
-            body["tools"] = [{"name": name, "input_schema": {"type": "object"}} for name in names]
-            body["tool_choice"] = {"type": "none"}
-        if (schema := self.vendor.schema_for(request)) and is_strict(schema):
-            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        body["messages"] = _turns(encode_each(messages, self.vendor, self._blocks))
+        body |= mark
+        body |= self._tool_fields(request)
+        body |= self._thinking_fields(request, cap)
+        schema = self.vendor.schema_for(request, stream=stream)
+        if schema and is_strict(schema):
+            body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
         if request.temperature is not None:
             body["temperature"] = request.temperature
         if request.stop:
@@ -81,10 +85,46 @@ class Anthropic(Struct, frozen=True):
     def reader(self, request: Request, draft: Draft) -> "_Reader":
         return _Reader(self.vendor, draft, self._reminder(request))
 
+    def _tool_fields(self, request: Request) -> Object:
+        if not request.tools:
+            # A history that holds calls needs tools, though the agent now has none.
+            names = sorted({call.name for message in request.messages for call in message.tool_calls})
+            stand_ins = [{"name": name, "input_schema": {"type": "object"}} for name in names]
+            return {"tools": stand_ins, "tool_choice": {"type": "none"}} if names else {}
+        fields: Object = {"tools": encode_each(request.tools, Anthropic, _tool)}
+        choice = request.tool_choice
+        if choice == "none":
+            fields["tool_choice"] = {"type": "none"}
+        elif choice != "auto" and self._can_force(request):
+            fields["tool_choice"] = {"type": "any"} if choice == "any" else {"type": "tool", "name": choice}
+        return fields
+
+    def _thinking_fields(self, request: Request, cap: int) -> Object:
+        effort = self.vendor.effort_for(request)
+        if effort is None or "thinking" in request.extra:  # Merged, two kinds of thinking would be neither.
+            return {}
+        if effort == "none":
+            least = "between_tools" if "thinks_between_tools" in self.vendor.quirks else "disabled"
+            return {"thinking": {"type": least}}
+        if "thinking_budget" not in self.vendor.quirks:
+            return {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
+        if cap <= _LEAST_BUDGET:
+            raise ProviderError(
+                f"to reason, this model needs a max_tokens above {_LEAST_BUDGET:,}, not {cap:,}"
+            )
+        budget = max(_LEAST_BUDGET, min(_BUDGETS[effort], cap * 3 // 4))  # The answer needs room too.
+        return {"thinking": {"type": "enabled", "budget_tokens": budget}}
+
     def _can_force(self, request: Request) -> bool:
-        thinking = request.extra.get("thinking")
-        budgeted = thinking and is_object(thinking) and thinking.get("type") == "enabled"
-        return not budgeted and "no_forcing" not in self.vendor.quirks
+        if "no_forcing" in self.vendor.quirks:
+            return False
+        if "thinking" in request.extra:
+            thinking = request.extra["thinking"]
+            return not (is_object(thinking) and thinking.get("type") == "enabled")
+        return "thinking_budget" not in self.vendor.quirks or self.vendor.effort_for(request) in (
+            None,
+            "none",
+        )
 
     def _reminder(self, request: Request) -> str:
         """What the user must say last: to call a tool, or anything, since newer models refuse a prefill."""
@@ -101,13 +141,22 @@ class Anthropic(Struct, frozen=True):
         return "Continue."
 
     def _blocks(self, message: Message) -> list[_Block]:
+        if message.role == "assistant":
+            return self._reply_blocks(message)
+        if message.role != "tool":
+            return [("user", Raw(dumps(block))) for block in _content(message)]
+        blocks = _content(message)
+        result: Object = {
+            "type": "tool_result",
+            "tool_use_id": self.vendor.call_id(message.tool_call_id),
+            "content": blocks if message.attachments else blocks[0]["text"],
+        }
+        if message.is_error:
+            result["is_error"] = True
+        return [("user", Raw(dumps(result)))]
+
+    def _reply_blocks(self, message: Message) -> list[_Block]:
         text = message.content if message.content.strip() else ""
-        if message.role == "tool":
-            id = self.vendor.call_id(message.tool_call_id)
-            result = {"type": "tool_result", "tool_use_id": id, "content": text or _BLANK}
-            return [("user", Raw(dumps(result | {"is_error": True} if message.is_error else result)))]
-        if message.role != "assistant":
-            return [("user", Raw(dumps(_text(text or _BLANK))))]
         state: Object = self.vendor.state_of(message) or {}
         if not (text or message.tool_calls or state.get("paused")):
             return []
@@ -120,20 +169,38 @@ class Anthropic(Struct, frozen=True):
             }
             for call in message.tool_calls
         ]
-        blocks = replayed(state.get("blocks"), "tool_use", calls) or [
-            *([_text(text)] if text else []),
-            *calls,
-        ]
+        plain = [_text(text), *calls] if text else calls
+        blocks = replayed(state.get("blocks"), "tool_use", calls) or plain
         reminder = [("user", Raw(dumps(_text(state["reminder"]))))] if state.get("reminder") else []
         return [*reminder, *(("assistant", Raw(dumps(block))) for block in blocks)]
 
 
-def _text(text: str) -> Object:
+def _text(text: str | Raw) -> Object:
     return {"type": "text", "text": text}
 
 
+def _content(message: Message) -> list[Object]:
+    """What a user or a tool says. Files go first, where Claude reads them best."""
+    blocks = [_media(each) for each in media_of(message)]
+    text = text_of(message)
+    if isinstance(text, Raw) or text.strip():
+        blocks.append(_text(text))
+    return blocks or [_text(_BLANK)]
+
+
+def _media(attachment: Attachment) -> Object:
+    source: Object = {"type": "url", "url": attachment.url}
+    if not attachment.url:
+        source = {"type": "base64", "media_type": attachment.media_type, "data": spliced(attachment)}
+    if attachment.media_type != PDF:
+        return {"type": "image", "source": source}
+    title = {"title": attachment.name} if attachment.name else {}
+    return {"type": "document", "source": source, **title}
+
+
 def _tool(tool: Tool) -> Raw:
-    return Raw(dumps({"name": tool.name, "description": tool.description, "input_schema": tool.parameters}))
+    schema = portable(tool.parameters)
+    return Raw(dumps({"name": tool.name, "description": tool.description, "input_schema": schema}))
 
 
 def _turns(messages: Sequence[Sequence[_Block]]) -> list[Object]:
@@ -151,7 +218,9 @@ def _turns(messages: Sequence[Sequence[_Block]]) -> list[Object]:
 class _Reader:
     def __init__(self, vendor: Vendor, draft: Draft, reminder: str) -> None:
         self.complete = False
-        self._vendor, self._draft, self._reminder = vendor, draft, reminder
+        self._vendor = vendor
+        self._draft = draft
+        self._reminder = reminder
         self._blocks: list[tuple[Object, dict[str, list[str]]]] = []  # With each field's later pieces.
         self._by_index: dict[Json, dict[str, list[str]]] = {}
         self._usage: Object = {}
@@ -197,11 +266,7 @@ class _Reader:
         message = Message(
             "assistant", content, tool_calls=calls, thinking=thinking, state=self._state(blocks, stop)
         )
-        fresh, output, cached, written = (
-            count(self._usage.get(f"{name}_tokens"))
-            for name in ("input", "output", "cache_read_input", "cache_creation_input")
-        )
-        return Reply(message, Usage(fresh + cached + written, output, cached, written), stop)
+        return Reply(message, _usage(self._usage), stop)
 
     def _begin(self, index: Json, block: Json) -> None:
         self._draft.new_part()
@@ -234,6 +299,19 @@ class _Reader:
         return VendorState(
             self._vendor.owner, {"blocks": kept, "reminder": self._reminder, "paused": stop == "pause"}
         )
+
+
+def _usage(usage: Object) -> Usage:
+    cached = count(usage.get("cache_read_input_tokens"))
+    written = count(usage.get("cache_creation_input_tokens"))
+    details: Json = usage.get("output_tokens_details") or {}
+    return Usage(
+        count(usage.get("input_tokens")) + cached + written,
+        count(usage.get("output_tokens")),
+        cached,
+        written,
+        count(details.get("thinking_tokens")),
+    )
 
 
 def _joined(block: Object, pieces: Mapping[str, list[str]]) -> Object:

@@ -5,24 +5,43 @@ from collections.abc import Sequence
 import attrs
 
 from ..._base import Object
-from ..._core import Message
+from ..._core import Message, ToolCall
 
 
-def with_distinct_ids(messages: Sequence[Message]) -> list[Message]:
-    """The messages, with a new id for each call that reuses an earlier one's, and for its result."""
-    distinct = list(messages)
+def with_distinct_ids(messages: Sequence[Message]) -> Sequence[Message]:
+    """The messages, with a new id for each call that reuses an earlier one's, and for its result.
+
+    A new id depends only on what came before it, so a growing conversation keeps its cached prefix.
+    """
+    ids = [call.id for message in messages for call in message.tool_calls]
+    if len(set(ids)) == len(ids):
+        return messages
+    distinct: list[Message] = []
     seen: set[str] = set()
-    renamed: dict[str | None, str] = {}
-    for position, message in enumerate(messages):
+    awaited: dict[str | None, list[str]] = {}  # For each id in the last reply, those that its calls now have.
+    for message in messages:
         if message.tool_calls:
-            renamed = {call.id: f"{call.id}_{position}" for call in message.tool_calls if call.id in seen}
-            seen.update([call.id for call in message.tool_calls])
-            if renamed:
-                calls = [attrs.evolve(call, id=renamed.get(call.id, call.id)) for call in message.tool_calls]
-                distinct[position] = attrs.evolve(message, tool_calls=calls)
-        elif message.tool_call_id in renamed:
-            distinct[position] = attrs.evolve(message, tool_call_id=renamed[message.tool_call_id])
+            awaited = {}
+            calls = tuple(_unseen(call, seen) for call in message.tool_calls)
+            for old, new in zip(message.tool_calls, calls, strict=True):
+                awaited.setdefault(old.id, []).append(new.id)
+            if calls != message.tool_calls:
+                message = attrs.evolve(message, tool_calls=calls)
+        elif new_ids := awaited.get(message.tool_call_id):
+            new_id = new_ids.pop(0)
+            if new_id != message.tool_call_id:
+                message = attrs.evolve(message, tool_call_id=new_id)
+        distinct.append(message)
     return distinct
+
+
+def _unseen(call: ToolCall, seen: set[str]) -> ToolCall:
+    """The call with an id that is not in `seen`, which gains it."""
+    id = call.id
+    while id in seen:
+        id = f"{id}_{len(seen)}"
+    seen.add(id)
+    return call if id == call.id else attrs.evolve(call, id=id)
 
 
 def replayed(parts: Sequence[Object] | None, kind: str, calls: Sequence[Object]) -> list[Object] | None:

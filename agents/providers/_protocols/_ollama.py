@@ -1,6 +1,7 @@
 """Ollama's native chat protocol. It cannot force a tool, so the model gets a reminder instead."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 from msgspec import Raw, Struct
 
@@ -10,12 +11,14 @@ from ._chat import Chat, function_tool
 from ._draft import Draft
 from ._failures import body_error
 from ._framing import Lines
+from ._media import media_of, spliced, text_of
 from ._wire import Vendor, bearer, count, forcing_reminder
 
 
 class Ollama(Struct, frozen=True):
     path = "/api/chat"
     framing = Lines
+    needs_cap: ClassVar[bool] = False
 
     vendor: Vendor
     model: str
@@ -43,7 +46,9 @@ class Ollama(Struct, frozen=True):
         }
         if tools := [tool for tool in request.tools if request.tool_choice in ("auto", "any", tool.name)]:
             body["tools"] = encode_each(tools, Chat, function_tool)
-        if schema := self.vendor.schema_for(request):
+        if effort := self.vendor.effort_for(request):
+            body["think"] = False if effort == "none" else effort
+        if schema := self.vendor.schema_for(request, stream=stream):
             body["format"] = schema
         return body
 
@@ -70,7 +75,9 @@ class Ollama(Struct, frozen=True):
         )
 
     def _message(self, message: Message, tool_name: str | None) -> Raw:
-        wire: Object = {"role": message.role, "content": message.content}
+        wire: Object = {"role": message.role, "content": text_of(message)}
+        if images := media_of(message):
+            wire["images"] = [spliced(image) for image in images]
         if message.role == "tool":
             wire |= {"tool_name": tool_name, "tool_call_id": message.tool_call_id}
         if self.vendor.state_of(message):
@@ -86,9 +93,11 @@ class Ollama(Struct, frozen=True):
 class _Reader:
     def __init__(self, vendor: Vendor, draft: Draft) -> None:
         self.complete = False
-        self._vendor, self._draft = vendor, draft
+        self._vendor = vendor
+        self._draft = draft
         self._calls: list[ToolCall] = []
-        self._usage, self._cut_off = NO_USAGE, False
+        self._usage = NO_USAGE
+        self._cut_off = False
 
     def event(self, event: Json) -> None:
         if event.get("error"):
@@ -97,13 +106,15 @@ class _Reader:
         self._draft.thinking(message.get("thinking") or "")
         self._draft.content(message.get("content") or "")
         for call in message.get("tool_calls") or ():
-            name, arguments = call["function"]["name"], call["function"].get("arguments")
+            name = call["function"]["name"]
+            parsed = ToolCall.parse(str(call.get("id") or ""), name, call["function"].get("arguments"))
             self._draft.new_part()
             self._draft.tool_call(name)
-            self._calls.append(parsed := ToolCall.parse(str(call.get("id") or ""), name, arguments))
+            self._calls.append(parsed)
             self._draft.tool_call(parsed.unparsed or dumps(parsed.arguments).decode())
         if event.get("done"):
-            self.complete, self._cut_off = True, event.get("done_reason") == "length"
+            self.complete = True
+            self._cut_off = event.get("done_reason") == "length"
             fields = ("prompt_eval_count", "eval_count", "prompt_eval_cached_count")
             self._usage = Usage(*(count(event.get(field)) for field in fields))
 
@@ -118,6 +129,6 @@ class _Reader:
             VendorState(self._vendor.owner, True) if thinking else None
         )  # It marks the thinking as its own.
         message = Message("assistant", content, tool_calls=self._calls, thinking=thinking, state=state)
-        return Reply(
-            message, self._usage, "length" if self._cut_off else "tool_calls" if self._calls else "stop"
-        )
+        if self._cut_off:
+            return Reply(message, self._usage, "length")
+        return Reply(message, self._usage, "tool_calls" if self._calls else "stop")

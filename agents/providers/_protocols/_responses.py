@@ -2,19 +2,25 @@
 
 A reply's output items are kept as its `VendorState`, and go back in their order. The protocol has no
 stop sequences.
+
+Its quirk is `instructions_as_input`: the model puts `instructions` after the input, where they are
+never cached, so the system prompt goes as the first message.
 """
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 from msgspec import Raw, Struct
 
 from ..._base import Json, Object, ProviderError, dumps
-from ..._core import Message, Reply, Request, Tool, ToolCall, Usage, VendorState, encode_each
+from ..._core import Attachment, Message, Reply, Request, Tool, ToolCall, Usage, VendorState, encode_each
 from ._draft import Draft
 from ._failures import body_error
 from ._framing import ServerSentEvents
-from ._history import replayed, with_distinct_ids
-from ._wire import Vendor, bearer, count, is_strict
+from ._history import replayed
+from ._media import PDF, data_url, media_of, name_of, text_of
+from ._schemas import is_strict, portable
+from ._wire import Vendor, bearer, count
 
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 
@@ -22,6 +28,7 @@ _ENDS = ("response.completed", "response.incomplete", "response.failed", "respon
 class Responses(Struct, frozen=True):
     path = "/responses"
     framing = ServerSentEvents
+    needs_cap: ClassVar[bool] = False
 
     vendor: Vendor
     model: str
@@ -30,17 +37,22 @@ class Responses(Struct, frozen=True):
         return bearer(api_key)
 
     def body(self, request: Request, *, stream: bool) -> Object:
-        messages = with_distinct_ids(request.messages)
+        messages = list(request.messages)
         body: Object = {"model": self.model, "store": False}
-        if len(messages) > 1 and messages[0].role == "system":
+        has_instructions = len(messages) > 1 and messages[0].role == "system"
+        if has_instructions and "instructions_as_input" not in self.vendor.quirks:
             body["instructions"] = messages.pop(0).content
+        if reminder := self.vendor.reminder_for(request):
+            messages.append(Message("user", reminder))
         body["input"] = [item for items in encode_each(messages, self.vendor, self._items) for item in items]
         if request.tools:
             body["tools"] = encode_each(request.tools, Responses, _tool)
-            if request.tool_choice != "auto":
+            if request.tool_choice != "auto" and not reminder:
                 named = {"type": "function", "name": request.tool_choice}
                 body["tool_choice"] = {"any": "required", "none": "none"}.get(request.tool_choice, named)
-        if schema := self.vendor.schema_for(request):
+        if effort := self.vendor.effort_for(request):
+            body["reasoning"] = {"effort": effort}
+        if schema := self.vendor.schema_for(request, stream=stream):
             form = {"type": "json_schema", "name": "answer", "schema": schema, "strict": is_strict(schema)}
             body["text"] = {"format": form}
         if request.temperature is not None:
@@ -57,8 +69,10 @@ class Responses(Struct, frozen=True):
     def _items(self, message: Message) -> list[Raw]:
         if message.role == "tool":
             id = self.vendor.call_id(message.tool_call_id)
-            return [Raw(dumps({"type": "function_call_output", "call_id": id, "output": message.content}))]
-        if message.role == "assistant" and not (message.content or message.tool_calls):
+            return [Raw(dumps({"type": "function_call_output", "call_id": id, "output": _content(message)}))]
+        if message.role != "assistant":
+            return [Raw(dumps({"type": "message", "role": message.role, "content": _content(message)}))]
+        if not (message.content or message.tool_calls):
             return []
         calls: list[Object] = [
             {
@@ -69,15 +83,33 @@ class Responses(Struct, frozen=True):
             }
             for call in message.tool_calls
         ]
-        said = {"type": "message", "role": message.role, "content": message.content}
-        text = [said] if message.content or not calls else []
+        text = (
+            [{"type": "message", "role": "assistant", "content": message.content}] if message.content else []
+        )
         items = replayed(self.vendor.state_of(message), "function_call", calls) or [*text, *calls]
         return [Raw(dumps(item)) for item in items]
 
 
+def _content(message: Message) -> Json:
+    """What a user or a tool says: a string, or parts if there is more than text."""
+    text = text_of(message)
+    parts = [_part(each) for each in media_of(message)]
+    if not parts:
+        return text
+    return [{"type": "input_text", "text": text}, *parts] if text else parts
+
+
+def _part(attachment: Attachment) -> Object:
+    if attachment.media_type != PDF:
+        return {"type": "input_image", "image_url": attachment.url or data_url(attachment), "detail": "auto"}
+    if attachment.url:
+        return {"type": "input_file", "file_url": attachment.url}
+    return {"type": "input_file", "filename": name_of(attachment), "file_data": data_url(attachment)}
+
+
 def _tool(tool: Tool) -> Raw:
     # Left to choose, the server makes the schema strict, and so every optional parameter required.
-    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    fields = {"name": tool.name, "description": tool.description, "parameters": portable(tool.parameters)}
     return Raw(dumps({"type": "function", **fields, "strict": False}))
 
 
@@ -86,7 +118,9 @@ class _Reader:
 
     def __init__(self, vendor: Vendor, draft: Draft, max_tokens: int | None) -> None:
         self.complete = False
-        self._vendor, self._draft, self._max_tokens = vendor, draft, max_tokens
+        self._vendor = vendor
+        self._draft = draft
+        self._max_tokens = max_tokens
         self._items: list[Object] = []
         self._response: Json = None
         self._shown: dict[str, list[str]] = {"message": [], "reasoning": [], "function_call": []}
@@ -98,7 +132,8 @@ class _Reader:
         if status in ("cancelled", "queued", "in_progress") or not (status or "output" in body):
             raise ProviderError(f"the response is not finished (its status is {status!r})", retryable=True)
         self._items = body.get("output") or self._items
-        self._response, self.complete = body, True
+        self._response = body
+        self.complete = True
 
     def event(self, event: Json) -> None:
         kind = event.get("type")
@@ -164,7 +199,13 @@ class _Reader:
     def _stop_reason(self, has_calls: bool) -> str:
         if self._response.get("status") == "incomplete":
             details: Json = self._response.get("incomplete_details") or {}
-            return "refusal" if details.get("reason") == "content_filter" else "length"
+            reason = details.get("reason") or "max_output_tokens"
+            if reason == "content_filter":
+                return "refusal"
+            if reason in ("max_output_tokens", "max_tokens", "length"):
+                return "length"
+            # A larger max_tokens, which is what `length` advises, would not help.
+            raise ProviderError(f"the vendor cut the reply off, giving the reason {reason}", kind="length")
         for item in self._items:
             parts: list[Json] = (item.get("type") == "message" and item.get("content")) or []
             if any(part.get("type") == "refusal" for part in parts):
@@ -214,9 +255,11 @@ def _replayable(items: list[Object]) -> list[Object]:
 
 def _usage(usage: Json) -> Usage:
     details: Json = usage.get("input_tokens_details") or {}
+    output_details: Json = usage.get("output_tokens_details") or {}
     return Usage(
         count(usage.get("input_tokens")),
         count(usage.get("output_tokens")),
         count(details.get("cached_tokens")),
         count(details.get("cache_write_tokens")),
+        count(output_details.get("reasoning_tokens")),
     )

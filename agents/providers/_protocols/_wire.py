@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping, Set
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol
 from urllib.parse import urlsplit
 
+import attrs
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -13,21 +14,16 @@ from ..._base import Json, Object, dumps, is_object
 from ..._core import Message, Reply, Request
 from ._draft import Draft
 from ._framing import Lines
+from ._models import Case, rules_for
+from ._schemas import portable
 
 DONE: Object = {}
 """The event that a reader is given for `[DONE]`, which is not JSON."""
 
-_STRICT_WORDS = {
-    "type",
-    "description",
-    "title",
-    "enum",
-    "anyOf",
-    "items",
-    "properties",
-    "required",
-    "additionalProperties",
-}
+PLAIN_CAP = 4096
+"""The default `max_tokens` of a model that does not think."""
+ROOMY_CAP = 32_000
+"""Thinking counts against the cap, and can spend `PLAIN_CAP` before the answer starts."""
 
 
 class Reader(Protocol):
@@ -57,6 +53,12 @@ MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, OverflowError, 
 class Wire(Protocol):
     """One protocol, as one vendor speaks it for one model."""
 
+    needs_cap: ClassVar[bool]
+    """Whether every request must say how long its reply may be."""
+
+    def __init__(self, vendor: "Vendor", model: str) -> None: ...
+    @property
+    def vendor(self) -> "Vendor": ...
     @property
     def path(self) -> str: ...
     @property
@@ -66,15 +68,6 @@ class Wire(Protocol):
     def reader(self, request: Request, draft: Draft) -> Reader: ...
 
 
-class Case(Struct, frozen=True, kw_only=True):
-    """How a preset differs on some hosts, or for models whose names start with a pattern."""
-
-    hosts: str = ".*"
-    models: str = ""
-    changes: Mapping[str, Any] = field(default_factory=Object)
-    quirks: Set[str] = frozenset()
-
-
 class Vendor(Struct, frozen=True, kw_only=True, eq=False):
     """A preset: where a vendor is, which protocol it speaks, and how it deviates."""
 
@@ -82,7 +75,7 @@ class Vendor(Struct, frozen=True, kw_only=True, eq=False):
     """The prefix of its model strings."""
     other_host: str | None = None
     """Where it is reached, if that is not the preset's own host."""
-    wire: Callable[["Vendor", str], Wire]
+    wire: type[Wire]
     base_url: str
     base_url_variable: str
     key_variables: tuple[str, ...]
@@ -90,7 +83,18 @@ class Vendor(Struct, frozen=True, kw_only=True, eq=False):
     self_hosted: bool = False
     """Whether it needs no key, and its address may leave out the scheme, the host or the port."""
     temperature: float | None = 0.7
-    max_tokens: int = 4096
+    max_tokens: int | None = PLAIN_CAP
+    thinks: bool = False
+    """Whether the model may think unasked, so that it is sent no temperature and needs room."""
+    thinking_cap: int | None = None
+    """The default `max_tokens` while a model thinks. `None` leaves it to the server."""
+    efforts: Mapping[str, str] = field(default_factory=dict[str, str])
+    """The model's nearest word for each level of `reasoning` that it lacks."""
+    context_window: int | None = None
+    max_image_bytes: int = 50 * 10**6
+    max_request_bytes: int = 50 * 10**6
+    """For all of a request's attachments. Both limits count base64."""
+    max_attachments: int = 1500
     max_concurrency: int | None = None
     concurrency_variable: str = ""
     """A variable that can raise `max_concurrency`."""
@@ -98,10 +102,15 @@ class Vendor(Struct, frozen=True, kw_only=True, eq=False):
     call_ids: re.Pattern[str] = re.compile(r"[A-Za-z0-9_.:-]{1,40}")
     """The ids that it takes. Others, from another vendor's history, are rewritten."""
     quirks: frozenset[str] = frozenset()
-    """Deviations that its wire knows by name, and these two:
+    """Deviations that its wire knows by name, and these:
 
     - `no_json_schema`: the server takes no schema for the answer, so only the prompt describes it.
     - `schema_with_tools`: the server can hold an answer to a schema and still allow calls.
+    - `no_streamed_schema`: it takes a schema only without tools and without streaming.
+    - `no_forcing`: the model refuses a forced tool, and gets a reminder instead.
+    - `no_reasoning`: the model has no levels of reasoning, so none is sent.
+    - `cap_is_charged`: the whole cap counts against the minute's tokens, so a large one is left out.
+    - `no_images`, `no_pdfs`, `no_links`, `no_pdf_links`: attachments that it does not take.
     """
     cases: tuple[Case, ...] = ()
     """Later ones win."""
@@ -112,26 +121,62 @@ class Vendor(Struct, frozen=True, kw_only=True, eq=False):
         return self.name if self.other_host is None else f"{self.name}@{self.other_host}"
 
     def at(self, host: str, model: str) -> "Vendor":
-        """This preset as it holds for one model on one host."""
-        changes: dict[str, Any] = {"quirks": self.quirks}
+        """This preset as it holds for one model on one host: under the model's rules, then its own cases."""
+        changes: dict[str, Any] = {}
+        quirks = set(self.quirks)
         if host != urlsplit(self.base_url).hostname:
             changes["other_host"] = host
-        for case in self.cases:
-            if re.fullmatch(case.hosts, host) and re.match(case.models, model):
-                changes |= {**case.changes, "quirks": changes["quirks"] | case.quirks}
-        return replace(self, **changes)
+        cases = [
+            case for case in self.cases if re.fullmatch(case.hosts, host) and re.match(case.models, model)
+        ]
+        for case in (*rules_for(model), *cases):
+            changes.update(case.changes)
+            quirks.update(case.quirks)
+        vendor = replace(self, quirks=frozenset(quirks), **changes)
+        if vendor.thinks:
+            vendor = replace(vendor, temperature=None)
+            if vendor.max_tokens == PLAIN_CAP:
+                vendor = replace(vendor, max_tokens=vendor.thinking_cap)
+        if "cap_is_charged" in quirks:
+            is_small = vendor.max_tokens == PLAIN_CAP
+            vendor = replace(vendor, max_tokens=PLAIN_CAP if is_small else None, thinking_cap=None)
+        return vendor
+
+    def effort_for(self, request: Request) -> str | None:
+        """The request's level of reasoning as the nearest that the model has, if it is to be sent."""
+        if request.reasoning is None or "no_reasoning" in self.quirks:
+            return None
+        return self.efforts.get(request.reasoning, request.reasoning)
+
+    def suited(self, request: Request) -> Request:
+        """The request, with defaults that suit a model which it asks to think."""
+        if self.effort_for(request) in (None, "none"):
+            return request
+        if "temperature" in request.defaults:
+            request = attrs.evolve(request, temperature=None)
+        if "max_tokens" in request.defaults:
+            request = attrs.evolve(request, max_tokens=self.thinking_cap)
+        return request
 
     def state_of(self, message: Message) -> Json:
         """A message's state, if this vendor issued it."""
         return message.state.data if message.state and message.state.vendor == self.owner else None
 
-    def schema_for(self, request: Request) -> Mapping[str, Any] | None:
+    def schema_for(self, request: Request, *, stream: bool) -> Object | None:
         """The schema for the server to enforce. Beside tools, most servers would then allow no calls."""
         schema = request.output_schema
         if not schema or schema.get("type") != "object" or "no_json_schema" in self.quirks:
             return None
+        if "no_streamed_schema" in self.quirks and (stream or request.tools):
+            return None
         may_call = request.tools and request.tool_choice != "none"
-        return None if may_call and "schema_with_tools" not in self.quirks else schema
+        if may_call and "schema_with_tools" not in self.quirks:
+            return None
+        return portable(schema)
+
+    def reminder_for(self, request: Request) -> str:
+        """What stands in for a forced tool, if the model refuses one."""
+        return forcing_reminder(request) if "no_forcing" in self.quirks else ""
 
     def call_id(self, id: str | None) -> str:
         """An id that this vendor takes, the same for a call and for its result."""
@@ -149,24 +194,6 @@ def forcing_reminder(request: Request) -> str:
         return ""
     which = "one of the tools" if request.tool_choice == "any" else f"the tool {request.tool_choice}"
     return f"Call {which} now, before you answer."
-
-
-def is_strict(schema: Mapping[str, Any]) -> bool:
-    """Whether a schema is plain and small enough for both OpenAI's and Anthropic's strict modes."""
-    nodes: list[Json] = [schema]
-    unions = 0
-    for node in nodes:  # It grows as it is read.
-        if not is_object(node) or not node.keys() <= _STRICT_WORDS or not node.keys() & {"type", "anyOf"}:
-            return False
-        kinds, properties = node.get("type", ""), node.get("properties", {})
-        closed = node.get("additionalProperties") is False and set(node.get("required", ())) == set(
-            properties
-        )
-        if ("object" in kinds and not (closed and properties)) or ("array" in kinds and "items" not in node):
-            return False
-        unions += "anyOf" in node or not isinstance(kinds, str)
-        nodes += [*properties.values(), *node.get("anyOf", ()), *([node["items"]] if "items" in node else [])]
-    return unions <= 16 and len(nodes) <= 100
 
 
 def merged(body: Object, extra: Mapping[str, Any]) -> Object:

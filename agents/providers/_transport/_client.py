@@ -10,7 +10,7 @@ import attrs
 
 from ..._base import ConfigError
 from ._credentials import Credential, Grant
-from ._http import LeanRoute, Response, Route, Target, is_lean
+from ._http import Content, LeanRoute, Response, Route, Target, is_lean, joined
 from ._proxies import proxy_for
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class _SignedRoute:
     _target: Target
     _signer: Signer
 
-    async def send(self, body: bytes, signature: Mapping[str, str] | None = None) -> Response:
+    async def send(self, body: Content, signature: Mapping[str, str] | None = None) -> Response:
         signer = self._signer
         grant = await signer.credential.current()
         response = await self._send(body, grant)
@@ -126,8 +126,8 @@ class _SignedRoute:
         await response.aclose()
         return await self._send(body, newer)
 
-    async def _send(self, body: bytes, grant: Grant) -> Response:
-        signature = self._signer.sign(grant, self._target, body)
+    async def _send(self, body: Content, grant: Grant) -> Response:
+        signature = self._signer.sign(grant, self._target, joined(body))
         fixed = self._target.headers  # The user's own headers win.
         return await self._route.send(
             body, {name: value for name, value in signature.items() if name not in fixed}

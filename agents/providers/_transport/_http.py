@@ -6,7 +6,7 @@ its own file, offers the same over any httpx transport.
 
 import socket
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 from urllib.parse import urlsplit
 
@@ -28,6 +28,13 @@ _CROSSING = 0.25  # A server's close that crossed a request on the wire is seen 
 
 Headers = dict[bytes, bytes]
 """With names in lower case."""
+
+Content = bytes | Sequence[bytes]
+"""A request's body, whole or in pieces. Pieces let many requests share one large file, uncopied."""
+
+
+def joined(body: Content) -> bytes:
+    return body if isinstance(body, bytes) else b"".join(body)
 
 
 @attrs.frozen
@@ -58,7 +65,7 @@ class Response(Protocol):
 class Route(Protocol):
     """The way to one `Target`."""
 
-    async def send(self, body: bytes, signature: Mapping[str, str] | None = None) -> Response:
+    async def send(self, body: Content, signature: Mapping[str, str] | None = None) -> Response:
         """Send a request, and return once the reply's headers are in. Raises `ProviderError`.
 
         `signature` holds headers for this request alone.
@@ -135,7 +142,7 @@ class LeanRoute:
             fields |= proxy.headers
         self._head = f"{target.method} {path} HTTP/1.1\r\n{header_lines(fields)}".encode()
 
-    async def send(self, body: bytes, signature: Mapping[str, str] | None = None) -> Response:
+    async def send(self, body: Content, signature: Mapping[str, str] | None = None) -> Response:
         await trio.lowlevel.checkpoint_if_cancelled()
         head = self._head + header_lines(signature).encode() if signature else self._head
         connections = Connections.current()
@@ -185,11 +192,15 @@ class _Exchange:
         """
         return not self._received and trio.current_time() - self._sent_at <= _CROSSING
 
-    async def begin(self, head: bytes, body: bytes) -> None:
+    async def begin(self, head: bytes, body: Content) -> None:
         """Send the request and read the reply's headers. If that fails, the connection is given up."""
         try:
-            try:  # noqa: SIM105
-                await send(self._sock, b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
+            try:
+                first, *rest = [body] if isinstance(body, bytes) else body
+                length = len(first) + sum(map(len, rest))
+                await send(self._sock, b"%bcontent-length: %d\r\n\r\n%b" % (head, length, first))
+                for piece in rest:
+                    await send(self._sock, piece)
             except OSError:
                 pass  # A server that refuses a request early still sends its reason, so read on.
             self._sent_at = trio.current_time()

@@ -10,7 +10,7 @@ import trio
 
 from ..._base import ConfigError, ProviderError, describe
 from ._dialling import CONNECT_TIMEOUT, tls_context
-from ._http import Body, Response, Target
+from ._http import Body, Content, Response, Target, joined
 from ._proxies import Proxy
 
 
@@ -34,13 +34,13 @@ class HttpxRoute:
         self._transport = transport
         self._timeout = httpx.Timeout(None, connect=CONNECT_TIMEOUT).as_dict()
 
-    async def send(self, body: bytes, signature: Mapping[str, str] | None = None) -> Response:
+    async def send(self, body: Content, signature: Mapping[str, str] | None = None) -> Response:
         await trio.lowlevel.checkpoint()
         request = httpx.Request(
             self._target.method,
             self._url,
             headers={**self._target.headers, **(signature or {})},
-            content=body,
+            content=joined(body),
             extensions={"timeout": self._timeout},
         )
         with _translated():

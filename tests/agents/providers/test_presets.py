@@ -90,7 +90,8 @@ def test_ollama_needs_no_key_and_takes_few_calls_at_once(monkeypatch):
 @pytest.mark.parametrize(
     ("spec", "base_url", "wanted"),
     [
-        ("openai-chat:gpt-5.6", "http://127.0.0.1:9/v1", {"temperature": 0.7, "max_tokens": 4096}),
+        ("openai-chat:gpt-5.6", "http://127.0.0.1:9/v1", {"reasoning_effort": "none"}),
+        ("openai-chat:llama3.3", "http://127.0.0.1:9/v1", {"temperature": 0.7, "max_tokens": 4096}),
         ("openai-chat:gpt-5.5", None, {"max_completion_tokens": 32000}),
         ("openai-chat:gpt-5.6", None, {"max_completion_tokens": 32000, "reasoning_effort": "none"}),
         ("openai-chat:gpt-4o", None, {"temperature": 0.7, "max_completion_tokens": 4096}),
