@@ -134,9 +134,8 @@ def _was_cut_by_default(request: Request, reply: Reply) -> bool:
     """Whether a reply ran into a cap that nobody asked for, and not into the end of the window."""
     if reply.stop_reason != "length" or "max_tokens" not in request.defaults or request.max_tokens is None:
         return False
-    only_thought = not (reply.message.content or reply.message.tool_calls)
     spent = reply.usage.output_tokens
-    return only_thought or not spent or spent >= request.max_tokens * 0.9
+    return not spent or spent >= request.max_tokens * 0.9
 
 
 def _blames_cap(sent: Request, error: ProviderError, text: str) -> bool:
