@@ -24,7 +24,15 @@ __all__ = ["OpenTelemetry"]
 _Attributes = dict[str, Any]
 
 _MODEL_CALL = ""  # Its key among a run's open calls. A tool call's is its idempotency key.
-_PROVIDERS = {"openai-chat": "openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
+_PROVIDERS = {
+    "openai-chat": "openai",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "azure": "azure.ai.openai",
+    "azure-chat": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "vertex": "gcp.vertex_ai",
+}
 _FINISH_REASONS = {"tool_calls": "tool_call", "refusal": "content_filter"}
 _SECONDS = [0.01 * 2**power for power in range(14)]
 _RUN_SECONDS = [0.1 * 2**power for power in range(16)]

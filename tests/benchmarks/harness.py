@@ -43,10 +43,12 @@ def measure(**settings):
         common = {"cwd": folder, "env": environment, "text": True, "stdout": subprocess.PIPE}
         words = [sys.executable, HERE / "server.py", json.dumps(settings)]
         with subprocess.Popen(words, stdin=subprocess.PIPE, **common) as server:
-            given = json.dumps(settings | {"url": server.stdout.readline().strip()})
+            url = server.stdout.readline().strip()
+            given = json.dumps(settings | {"url": url})
             words = [PEERS_PYTHON if work.who in PEERS else sys.executable, HERE / "measure.py", given]
             try:
-                done = subprocess.run(words, stderr=subprocess.PIPE, timeout=work.cap + 120, **common)
+                with proxied(url, environment) if work.proxy else contextlib.nullcontext():
+                    done = subprocess.run(words, stderr=subprocess.PIPE, timeout=work.cap + 120, **common)
             except subprocess.TimeoutExpired:
                 raise Failed(f"{settings} hung") from None
             counts = server.communicate()[0]
@@ -57,6 +59,17 @@ def measure(**settings):
     if problem := fault_in(work, figures):
         raise Failed(f"{settings}: {problem}: {figures}")
     return figures
+
+
+@contextlib.contextmanager
+def proxied(url, environment):
+    """Run a proxy to `url`, and name it in `environment`. Raises `Failed` if nothing goes through it."""
+    words = [sys.executable, HERE / "proxy.py", url]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as proxy:
+        environment["ALL_PROXY"] = proxy.stdout.readline().strip()
+        yield
+        if not int(proxy.communicate()[0]):
+            raise Failed("the proxy was not used")
 
 
 def fault_in(work, figures):
@@ -76,7 +89,7 @@ def fault_in(work, figures):
 
 
 def allow_sockets(work):
-    needed, (soft, hard) = work.sessions + 200, resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed, (soft, hard) = work.sessions * (1 + work.proxy) + 200, resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < needed and work.who != "soak":
         raise Failed(
             f"{work.sessions:,} sessions need {needed:,} open files; raise `ulimit -Hn` from {hard:,}"

@@ -107,6 +107,19 @@ def workloads(bench):
     return variations(bench, cases)
 
 
+def proxies(bench):
+    """Through a forward proxy and through a tunnel, beside direct connections."""
+    count, rows = bench.scaled(1000), []
+    for name, tls in (("HTTP, passed on", False), ("HTTPS, in tunnels, handshakes included", True)):
+        runs = bench.medians(
+            {proxy: {"sessions": count, "tls": tls, "proxy": proxy} for proxy in (False, True)}
+        )
+        direct, proxied = runs[False], runs[True]
+        rows.append((name, f"{direct['cpu']:,.0f}", f"{proxied['cpu']:,.0f}", times(proxied, direct)))
+    heads = (f"{count:,} sessions", "CPU per step, direct (µs)", "Through a proxy (µs)", "Times direct")
+    return Section(table(heads, rows))
+
+
 def pools(bench):
     """Both pools, beside the Trio API."""
     ways = ("Supervisor.map", "Pool.submit", "Pool.map", "AsyncioPool.run", "AsyncioPool.map")
@@ -232,6 +245,6 @@ def batch(bench):
 
 PARTS = {
     part.__name__: part
-    for part in (speed, scale, streaming, startup, workloads, lateness, pools, survival, soak, batch)
+    for part in (speed, scale, streaming, startup, workloads, proxies, lateness, pools, survival, soak, batch)
 }
 WITH_PEERS = {"speed", "streaming", "startup", "survival"}

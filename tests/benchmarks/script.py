@@ -20,6 +20,7 @@ class Work:
     retries = 0  # If set, it replaces a peer's default.
     journal = False
     tls = False
+    proxy = False
     ramp = 0.0  # Seconds over which the sessions start, for "lateness".
     collect_every = 0  # If set, the garbage collector's first threshold.
     faults = 0.0  # The share of requests that fail.

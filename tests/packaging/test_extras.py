@@ -5,7 +5,7 @@ import pytest
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
 
 POSTGRES = "postgresql://127.0.0.1/unused"
-IMPORTS = "from creche.agents import Agent, mcp; from creche.supervisor import Pool"
+IMPORTS = "from creche.agents import Agent, mcp, provider_for; from creche.supervisor import Pool"
 
 
 @pytest.mark.parametrize(
@@ -13,6 +13,9 @@ IMPORTS = "from creche.agents import Agent, mcp; from creche.supervisor import P
     [
         ("local", "Pool().run(Agent('local'), 'Hi')"),
         ("mcp", "Pool().enter(mcp.open_mcp_tools(['true']))"),
+        ("azure", "provider_for('azure:m', base_url='http://127.0.0.1:1')"),
+        ("bedrock", "provider_for('bedrock:m', base_url='http://127.0.0.1:1', region='us-east-1')"),
+        ("vertex", "provider_for('vertex:m', base_url='http://127.0.0.1:1', project='p', region='us')"),
         ("otel", "import creche.supervisor.otel"),
         ("cluster", "import creche.supervisor.cluster"),
         ("cluster", f"Pool(journal={POSTGRES!r})"),

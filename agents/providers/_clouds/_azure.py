@@ -1,6 +1,7 @@
 """`azure:`, for Azure OpenAI's v1 routes and for Claude on Microsoft Foundry. A model is a deployment."""
 
 import functools
+import importlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +20,7 @@ from ._common import (
     checked_name,
     hosted,
     is_claude,
-    library,
+    needs_extra,
     shared_default,
 )
 
@@ -54,10 +55,11 @@ def _claude(model: str, settings: Settings) -> Service:
     keys = (_FOUNDRY_KEY,) if foundry else (_FOUNDRY_KEY, *_KEYS)
     vendor = hosted("anthropic", "azure", _ENDPOINT, *keys)
     address = _address(vendor, model, settings.base_url or foundry)
-    # A resource has three host names, and Claude is documented at one.
+    # A resource has three host names, and Claude is documented at one, outside any project.
     address = re.sub(
         r"^(https://[\w-]+)\.(openai|cognitiveservices)(\.azure\.com)", r"\1.services.ai\3", address
     )
+    address = re.sub("/api/projects/[^/]+", "", address)
     return _service(vendor, model, api_root(address, "/anthropic"), settings, key_header="x-api-key")
 
 
@@ -98,7 +100,8 @@ def _given_credential(credential: Any) -> Credential:
 
 
 def _default_credential() -> Credential:
-    identity = library("azure.identity", extra="azure", otherwise="set AZURE_OPENAI_API_KEY")
+    with needs_extra("azure", otherwise="set AZURE_OPENAI_API_KEY"):
+        identity = importlib.import_module("azure.identity")
     chain = functools.cache(identity.DefaultAzureCredential)
 
     def fetch(refused: bool) -> Grant:

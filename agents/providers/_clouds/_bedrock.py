@@ -1,5 +1,6 @@
 """`bedrock:`, for the Messages, Responses and Chat Completions routes of Amazon Bedrock."""
 
+import importlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from ._common import (
     checked_name,
     hosted,
     is_claude,
-    library,
+    needs_extra,
     shared_default,
 )
 
@@ -88,28 +89,30 @@ def _region(model: str, settings: Settings, address: str) -> str:
 def _profile_region() -> str:
     """The region in AWS's configuration file, if botocore is there to read it."""
     try:
-        sessions = _botocore("session")
+        botocore = _botocore()
     except ConfigError:
         return ""
     try:
-        return sessions.Session().get_config_variable("region") or ""
-    except _botocore("exceptions").BotoCoreError as error:
+        return botocore.session.Session().get_config_variable("region") or ""
+    except botocore.exceptions.BotoCoreError as error:
         raise ConfigError(f"cannot read the region from AWS's configuration: {error}") from None
 
 
-def _botocore(module: str) -> Any:
-    return library(f"botocore.{module}", extra="bedrock", otherwise=f"set {_KEY}")
+def _botocore() -> Any:
+    with needs_extra("bedrock", otherwise=f"set {_KEY}"):
+        importlib.import_module("botocore.auth")
+        importlib.import_module("botocore.session")  # It imports the other parts that are used here.
+        return importlib.import_module("botocore")
 
 
 def _signer(given: Any, service: str, region: str) -> Signer:
     """Signs each request with SigV4, which needs no permission beyond that of calling the model."""
-    auth = _botocore("auth")
-    requests = _botocore("awsrequest")
-    credentials = _botocore("credentials")
+    botocore = _botocore()
 
     def sign(grant: Grant, target: Target, body: bytes) -> Mapping[str, str]:
-        request = requests.AWSRequest(target.method, target.url, data=body)
-        auth.SigV4Auth(credentials.Credentials(*grant.secrets), service, region).add_auth(request)
+        request = botocore.awsrequest.AWSRequest(target.method, target.url, data=body)
+        credentials = botocore.credentials.Credentials(*grant.secrets)
+        botocore.auth.SigV4Auth(credentials, service, region).add_auth(request)
         return {name.lower(): value for name, value in request.headers.items()}
 
     credential = shared_default(_default_credential, "AWS_") if given is None else _given_credential(given)
@@ -135,7 +138,7 @@ def _default_credential() -> Credential:
     def fetch(refused: bool) -> Grant:
         nonlocal session
         if session is None or refused:  # A session reads the files once, and a new sign-in changes them.
-            session = _botocore("session").Session()
+            session = _botocore().session.Session()
         return _grant(session.get_credentials())
 
     return blocking_credential(fetch, source=fetch, name="AWS's default credential chain", remedy=_REMEDY)

@@ -1,11 +1,10 @@
 """What the three clouds do alike."""
 
+import contextlib
 import functools
-import importlib
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Generator, Mapping
 
 from msgspec.structs import replace
 
@@ -74,10 +73,11 @@ def brings_own_authorisation(settings: Settings) -> bool:
     return settings.api_key == "" or bool(names & _AUTHORISING_HEADERS)
 
 
-def library(module: str, *, extra: str, otherwise: str) -> Any:
-    """A cloud's own library. Raises `ConfigError` if its extra is not installed."""
+@contextlib.contextmanager
+def needs_extra(extra: str, *, otherwise: str) -> Generator[None]:
+    """Around the import of a cloud's own library. Raises `ConfigError` if that is not installed."""
     try:
-        return importlib.import_module(module)
+        yield
     except ImportError:
         raise ConfigError(
             f"to use the cloud's own credentials, {extra}: needs its extra: pip install 'creche[{extra}]'. "

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import importlib
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from ._common import (
     brings_own_authorisation,
     checked_name,
     hosted,
-    library,
+    needs_extra,
     shared_default,
 )
 
@@ -98,7 +99,7 @@ def _key(settings: Settings) -> str | Credential | Signer:
     given = settings.credentials
     if not hasattr(given, "before_request"):
         raise ConfigError(f"for Vertex, credentials must be from google.auth, not {type(given).__name__}")
-    scoped = _google("auth.credentials").with_scopes_if_required(given, _SCOPES)
+    scoped = _google_auth().credentials.with_scopes_if_required(given, _SCOPES)
     return Signer(_credential(lambda: scoped, source=given, name="the Google credentials"), _sign)
 
 
@@ -106,12 +107,14 @@ def _sign(grant: Grant, target: Target, body: bytes) -> Mapping[str, str]:
     return {**bearer(grant.secrets[0]), **grant.headers}
 
 
-def _google(module: str) -> Any:
-    return library(f"google.{module}", extra="vertex", otherwise="pass an access token as api_key=")
+def _google_auth() -> Any:
+    with needs_extra("vertex", otherwise="pass an access token as api_key="):
+        importlib.import_module("google.auth.transport.requests")
+        return importlib.import_module("google.auth")
 
 
 def _default_credential() -> Credential:
-    auth = _google("auth")
+    auth = _google_auth()
 
     @functools.cache
     def find() -> Any:
@@ -121,7 +124,7 @@ def _default_credential() -> Credential:
 
 
 def _credential(find: Callable[[], Any], *, source: object, name: str) -> Credential:
-    transport = _google("auth.transport.requests")
+    transport = _google_auth().transport.requests
 
     def fetch(refused: bool) -> Grant:
         credentials = find()

@@ -20,7 +20,10 @@ _SPENT = (
 )
 _DAILY = r"per[ _-]?day|\bdaily\b"
 _PER_MINUTE = r"per[ _-]?min|\btpm\b"
-_AUTH = "invalid_api_key|authentication_error|incorrect api key|api key not valid|valid api key"
+_AUTH = (
+    "invalid_api_key|authentication_error|incorrect api key|api key not valid|valid api key"
+    "|security token included in|token has expired|api key is valid|signature we calculated|signature expired"
+)
 _STALE_STATE = (
     "bound to a different conversation|invalid_encrypted_content|invalid `signature`|thought.signature"
     "|provided without its required|items are not persisted when|blocks in the latest assistant message"

@@ -3,6 +3,7 @@
 import base64
 import ipaddress
 import os
+import re
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -53,7 +54,7 @@ def proxy_for(url: str) -> Proxy | None:
     address = settings.get(setting, "").strip()
     if not address:
         return None
-    exceptions = settings.get("no", "").lower().replace(",", " ").split()
+    exceptions = re.findall(r"[^\s,;]+", settings.get("no", "").lower())
     if any(_covers(entry, target) for entry in exceptions):
         return None
     return _parse(address, f"{setting.upper()}_PROXY")
@@ -91,10 +92,14 @@ def _covers(entry: str, target: SplitResult) -> bool:
         return False
     host = (target.hostname or "").rstrip(".")
     try:
-        return ipaddress.ip_address(host) in ipaddress.ip_network(place, strict=False)
+        address = ipaddress.ip_address(host)
     except ValueError:
         domain = place.removeprefix("*").strip(".")
         return host == domain or host.endswith(f".{domain}")
+    try:
+        return address in ipaddress.ip_network(place, strict=False)
+    except ValueError:
+        return False
 
 
 def _split_port(entry: str) -> tuple[str, str]:

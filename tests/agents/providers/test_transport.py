@@ -201,6 +201,21 @@ async def test_a_connection_closed_just_as_it_is_reused_is_replaced_once(mock_cl
         assert len(server.requests) == 5
 
 
+@pytest.mark.parametrize("seconds", [0.5, 3])
+async def test_a_kept_connection_dropped_after_the_server_worked_is_a_failed_attempt(mock_clock, seconds):
+    async def work_and_drop(stream, seen):
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(seconds)
+        return False
+
+    async with serving(OK, work_and_drop, OK) as server:
+        agent = agent_at(server.url)
+        await ask(agent)
+        with pytest.raises(ProviderError, match="closed the connection") as caught:
+            await ask(agent)
+    assert (caught.value.kind, len(server.requests)) == ("transient", 2)
+
+
 async def test_a_reply_that_nobody_asked_for_reaches_nobody():
     async with serving(OK + http(completion("stray")), echo) as server:
         agent = agent_at(server.url)
