@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
 import attrs
 
-from .._base import ConfigError, Hook, Object, check_type, digest, number, plain, suggest
+from .._base import ConfigError, Hook, Object, OutputT, check_type, digest, number, plain, suggest
 from .._core import Message, Provider, Reasoning, Tool, check_reasoning, info_of, tool
 from .._schema import Output, innermost
 from ..providers import check_spec, provider_for
@@ -45,12 +45,23 @@ def _tools(given: Iterable[ToolLike]) -> tuple[Tool, ...]:
     return tuple(tools.values())
 
 
-@attrs.frozen(eq=False)
-class Agent:
-    """A definition that any number of sessions can share.
+class _Options(TypedDict, total=False):
+    """`Agent`'s keywords but for `output_type`, as type checkers see them. A test compares the two."""
 
-    A model string is checked here. Its key is read from the environment when the agent first runs.
-    """
+    name: str
+    instructions: str | Hook[SessionContext, str]
+    tools: Iterable[ToolLike]
+    temperature: float | None
+    max_tokens: int | None
+    reasoning: Reasoning | None
+    tool_choice: str
+    fallbacks: Model | Iterable[Model]
+    extra: Mapping[str, Any]
+
+
+@attrs.frozen(eq=False)
+class _Agent:
+    """An agent's fields, and what follows from them. `Agent` adds only the type of its answer."""
 
     model: Model = attrs.field(converter=_model)
     name: str = attrs.field(default="agent", kw_only=True)
@@ -101,7 +112,8 @@ class Agent:
 
     @cached_property
     def _system(self) -> Message | None:
-        parts = [text_instructions_of(self), self._output.instructions if self._output else ""]
+        given = self.instructions if isinstance(self.instructions, str) else ""
+        parts = [given, self._output.instructions if self._output else ""]
         text = "\n\n".join(part for part in parts if part)
         return Message("system", text) if text else None
 
@@ -120,6 +132,26 @@ class Agent:
             "output": self._output.schema if self._output else None,
         }
         return digest(plain(facts))
+
+
+class Agent(_Agent, Generic[OutputT]):
+    """A definition that any number of sessions can share.
+
+    A model string is checked here. Its key is read from the environment when the agent first runs.
+    To type checkers, `Agent(..., output_type=Invoice)` is an `Agent[Invoice]`.
+    """
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:  # mypy infers the type only from overloads, and heeds them only in a subclass.
+
+        @overload
+        def __new__(
+            cls, model: Model, *, output_type: type[OutputT], **options: Unpack[_Options]
+        ) -> Self: ...
+        @overload
+        def __new__(cls, model: Model, *, output_type: Any = None, **options: Unpack[_Options]) -> Self: ...
+        def __new__(cls, model: Model, *, output_type: Any = None, **options: Unpack[_Options]) -> Any: ...
 
 
 def name_of(model: Model) -> str:

@@ -25,6 +25,7 @@ from ._json import (
 )
 from ._nursery import first_leaf, open_plain_nursery
 from ._threads import abandoned_threads, in_thread
+from ._typing import OutputT
 
 __all__ = [
     "MAX_DEPTH",
@@ -35,6 +36,7 @@ __all__ = [
     "Json",
     "LongNumber",
     "Object",
+    "OutputT",
     "ProviderError",
     "SourcedObject",
     "ToolError",

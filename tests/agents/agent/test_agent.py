@@ -20,6 +20,7 @@ from creche.agents import (
     tool,
 )
 from creche.agents._agent import fingerprint_of, instructed, providers_of
+from creche.agents._agent._agent import _Options
 from creche.agents._core import signature_of_schema
 from creche.agents.testing import ScriptedModel
 from creche.supervisor import open_supervisor
@@ -124,3 +125,7 @@ def test_a_schemas_signature_ignores_its_prose_but_not_a_parameter_named_like_pr
     assert signature(title={"type": "string", "default": "x"}) != plain
     assert signature(title={"type": "integer"}) != plain
     assert signature() != plain
+
+
+def test_type_checkers_are_told_of_every_keyword():
+    assert {"model", "output_type", *_Options.__annotations__} == set(attrs.fields_dict(Agent))

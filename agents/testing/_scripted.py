@@ -1,4 +1,4 @@
-"""A fake model for tests."""
+"""A fake model that plays a script."""
 
 import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -7,10 +7,8 @@ from typing import Any
 import attrs
 import trio
 
-from ._base import ProviderError, call_hook, dumps
-from ._core import Chunk, Message, ModelInfo, OnChunk, Reply, Request, ToolCall, Usage
-
-__all__ = ["ScriptedModel", "call"]
+from .._base import ProviderError, call_hook, dumps
+from .._core import Chunk, Message, ModelInfo, OnChunk, Reply, Request, ToolCall, Usage
 
 _Answer = str | ToolCall | Sequence[ToolCall] | Message | Reply | BaseException
 _Line = _Answer | Callable[[Request], _Answer | Awaitable[_Answer]]
@@ -26,7 +24,8 @@ class ScriptedModel:
 
     A line is an answer's text, a tool call or a list of them, a `Message`, a `Reply`, an exception
     to raise, or a function from the `Request` to one of those. Give a function in place of the list
-    to answer every request, as a fleet needs. A request beyond the script's end fails.
+    to answer every request, as a fleet needs. A request beyond the script's end fails, and a
+    function's failed `assert` is never retried.
     """
 
     def __init__(
@@ -44,7 +43,9 @@ class ScriptedModel:
         """When each came, by Trio's clock."""
         lines: Iterable[_Line] = [script] if isinstance(script, str) else script  # pyright: ignore
         self._lines = itertools.repeat(script) if callable(script) else iter(lines)
-        self._latency, self._usage, self._ids = latency, usage, itertools.count(1)
+        self._latency = latency
+        self._usage = usage
+        self._ids = itertools.count(1)
 
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
         self.requests.append(request)
