@@ -1,13 +1,21 @@
-"""Making text and conversations shorter. Pure."""
+"""Making text and conversations shorter. Pure.
 
-from collections.abc import Iterable, Sequence
+A size is about what a model reads, in bytes. Trimming measures only what it keeps, so it stays cheap
+however long the conversation is.
+"""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import attrs
 
-from ...agents import Message
+from ...agents import Attachment, Message
 from ...agents._base import dumps
 
+BYTES_PER_TOKEN = 4
+
 _SHORTEST_RESULT = 200
+_FRAMING = 20
+_IMAGE = 1500 * BYTES_PER_TOKEN
 
 
 def shorten(text: str, limit: int | None) -> str:
@@ -19,36 +27,82 @@ def shorten(text: str, limit: int | None) -> str:
     return text[: limit - tail] + note + text[len(text) - tail :]
 
 
+def shorten_to_size(text: str, room: int) -> str:
+    """As `shorten`, but to about `room` bytes."""
+    return shorten(text, room * len(text) // max(_size_of_text(text), 1))
+
+
 def size(messages: Iterable[Message]) -> int:
-    """Roughly how many characters a model would read."""
-    return sum(
-        20 + len(m.content) + sum(len(call.unparsed or dumps(call.arguments)) for call in m.tool_calls)
-        for m in messages
-    )
+    return sum(map(_size_of, messages))
 
 
-def trim(messages: Sequence[Message], room: int) -> list[Message]:
-    """A conversation cut toward `room` characters: first the oldest turns, then the longest tool results.
+def is_larger(messages: Sequence[Message], room: int) -> bool:
+    """Whether `size(messages) > room`, found without measuring more than `room`."""
+    for message in reversed(messages):
+        room -= _size_of(message)
+        if room < 0:
+            return True
+    return False
+
+
+def _size_of(message: Message) -> int:
+    total = _FRAMING + _size_of_text(message.content)
+    for call in message.tool_calls:
+        total += len(call.unparsed or dumps(call.arguments))
+    for file in message.attachments:
+        total += _size_of_file(file)
+    return total
+
+
+def _size_of_text(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def _size_of_file(file: Attachment) -> int:
+    """A guess. Vendors scale an image down, and read a fraction of a PDF's bytes."""
+    if file.media_type.startswith("text/"):
+        return len(file.data)
+    return _IMAGE if file.media_type.startswith("image/") else max(_IMAGE, len(file.data) // 10)
+
+
+def turns_backward(messages: Sequence[Message], start: int = 0) -> Iterator[range]:
+    """The indices of each turn from `start` on, the latest first. A reply and its results are one turn."""
+    end = len(messages)
+    for index in range(end - 1, start - 1, -1):
+        if messages[index].role != "tool":
+            yield range(index, end)
+            end = index
+
+
+def trim(messages: Sequence[Message], room: int, pinned: Container[int] = ()) -> list[Message]:
+    """A conversation cut toward the size `room`: first the oldest turns, then the longest tool results.
 
     A reply and its results stay or go together. The system messages, the first and the last user
-    message, and the latest turn always stay.
+    message, the latest turn, and the user messages whose `id()` is `pinned` always stay.
     """
-    turns: list[list[Message]] = []
-    for message in messages:
-        if message.role == "tool":
-            turns[-1].append(message)
-        else:
-            turns.append([message])
-    users = [index for index, turn in enumerate(turns) if turn[0].role == "user"]
-    staying = {*users[:1], *users[-1:], len(turns) - 1}
-    excess, kept = size(messages) - room, list[Message]()
-    for index, turn in enumerate(turns):
-        if excess <= 0 or index in staying or turn[0].role == "system":
-            kept += turn
-        else:
-            excess -= size(turn)
-    results = [len(message.content) for message in kept if message.role == "tool"]
-    if excess <= 0 or not results:
-        return kept
+    users = [index for index, message in enumerate(messages) if message.role == "user"]
+    kept = {index for index, message in enumerate(messages) if message.role == "system"}
+    kept.update(users[:1], users[-1:], (index for index in users if id(messages[index]) in pinned))
+    kept.update(next(turns_backward(messages), ()))
+    room -= size(messages[index] for index in kept)
+    for turn in turns_backward(messages):
+        if turn.start in kept:
+            continue
+        needed = size(messages[turn.start : turn.stop])
+        if needed > room:
+            break
+        room -= needed
+        kept.update(turn)
+    trimmed = [messages[index] for index in sorted(kept)]
+    return trimmed if room >= 0 else _with_shorter_results(trimmed, excess=-room)
+
+
+def _with_shorter_results(messages: list[Message], excess: int) -> list[Message]:
+    results = [_size_of_text(message.content) for message in messages if message.role == "tool"]
+    if not results:
+        return messages
     share = max(_SHORTEST_RESULT, (sum(results) - excess) // len(results))
-    return [attrs.evolve(m, content=shorten(m.content, share)) if m.role == "tool" else m for m in kept]
+    return [
+        attrs.evolve(each, content=shorten_to_size(each.content, share)) if each.role == "tool" else each
+        for each in messages
+    ]
