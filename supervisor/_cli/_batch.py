@@ -17,9 +17,8 @@ from ...agents._base import describe, open_plain_nursery, plain
 from .. import Job, Result, Supervisor, events, open_supervisor
 from .._errors import NoJournal
 from .._journal import open_journal
-from ._input import Input, Row
+from ..batch import Input, Output, Row, check_path, open_output
 from ._journals import path_of, write_status
-from ._output import Output, check_path, open_output
 from ._process import BAD_USAGE, COMPLETED, watch_signals
 from ._progress import (
     FIRST_ROWS,
@@ -103,7 +102,7 @@ async def run_batch(setup: Setup, rows: Input, batch: Batch, open_runner: Opener
             batch.tell(f"Looking up {len(rows):,} rows in the journal.")
         loop = _Loop(batch, survey, output)
         await _read_journal(survey, batch, loop.write)
-        if not survey.known and output.has_lines_of_rows():
+        if not survey.known and any(rows.index_of(id) is not None for id in output.earlier_ids()):
             raise _would_repeat(batch, f"the journal {batch.journal} knows none of them")
         if survey.to_run:
             setup = attrs.evolve(setup, budget=survey.spending.remainder())

@@ -14,7 +14,7 @@ from .. import Job, Result, SessionBusy
 from .._journal import Journal
 from .._record import Record, result_of
 from .._record.entries import Mailed
-from ._input import Input, Row
+from ..batch import Input, Row
 from ._progress import FirstRows, Progress, Spending, has_ended, is_final
 from ._terminal import plural
 
@@ -63,7 +63,9 @@ class Survey:
     def jobs(self) -> Iterator[Job]:
         for index, has_begun in zip(self.to_run, self._has_begun, strict=True):
             row = self.rows[index]
-            yield Job(None if has_begun else row.prompt, id=row.id, metadata=row.metadata, rerun=self.rerun)
+            yield Job(
+                None if has_begun else row.messages(), id=row.id, metadata=row.metadata, rerun=self.rerun
+            )
 
     def _place(self, row: Row, record: Record | None, write: Write | None) -> bool:
         """Count a row as settled or as left to run, and say whether it needs its new prompt."""

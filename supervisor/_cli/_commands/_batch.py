@@ -43,8 +43,8 @@ def batch(agent: str, input: str, **flags: Any) -> int:
     """
     import attrs
 
+    from ...batch import open_input
     from .._batch import Batch, open_here, run_batch
-    from .._input import open_input
     from .._process import prepare_process
     from .._setup import load_setup
 

@@ -1,5 +1,7 @@
 """The files that `creche batch` reads."""
 
+# ruff: noqa: RUF001
+
 import gzip
 import io
 import json
@@ -13,8 +15,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from creche.agents import ConfigError
-from creche.supervisor._cli import _text
-from creche.supervisor._cli._input import open_input
+from creche.supervisor.batch import open_input
+from creche.supervisor.batch._input import _text
 
 TABLE = 'id,prompt,name\n007,"Refund, please",Zoë\nT-2,"Où est\nma commande?",Ann\n'
 OBJECTS = [
@@ -115,7 +117,7 @@ def test_text_stays_text(read, name, content, prompts):
 
 def test_a_pipe_can_be_read_twice():
     program = (
-        "from creche.supervisor._cli._input import open_input\n"
+        "from creche.supervisor.batch import open_input\n"
         "with open_input('-') as rows: print([row.id for _ in 'ab' for row in rows])"
     )
     done = subprocess.run([sys.executable, "-c", program], input=TABLE.encode("utf-16"), capture_output=True)
@@ -143,13 +145,33 @@ def test_derived_ids_never_change_since_journals_depend_on_them(read):
     assert read("in.txt", "Hi\n")[0].id == "row-cb3dd0d02e882f60"
 
 
-@pytest.mark.parametrize("encoding", ["cp1251", "gbk", "shift_jis", "cp1250", "mac_roman"])
-def test_other_encodings_are_not_guessed(read, encoding):
-    text = {"cp1251": "Где заказ", "cp1250": "Zapłata", "mac_roman": "Un café"}.get(encoding, "注文状")
-    data = f"prompt\n{text}\n".encode(encoding)
-    with pytest.raises(ConfigError, match=r"line 2: .*--encoding"):
-        read("in.csv", data)
-    assert read("in.csv", data, encoding=encoding)[0].prompt == text
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Paczka nie dotarła do Łodzi."),
+        ("cp1251", "Оплата списалась дважды."),
+        ("cp932", "代金が二重に引き落とされました。"),
+        ("gbk", "我的订单还没有到货。"),
+        ("cp1254", "Sipariş gelmedi, lütfen yardım edin."),
+        ("mac_roman", "Un café très chaud, à côté."),
+        ("cp1252", "It cost £5."),
+        ("cp1252", "Søren på Ærø"),
+    ],
+)
+def test_other_encodings_are_read_with_no_flag(read, encoding, text):
+    table = "id;prompt\n" + "".join(f"{n};{text}\n" for n in range(60))
+    assert {row.prompt for row in read("in.csv", table.encode(encoding))} == {text}
+
+
+def test_a_named_encoding_beats_the_guess(read):
+    data = "prompt\nОплата списалась дважды.\n".encode("cp1251")
+    assert read("in.csv", data, encoding="cp1252")[0].prompt.startswith("Îïëàòà")
+
+
+def test_the_first_accent_may_come_late_in_a_long_file(read):
+    table = "prompt\n" + f"{'x' * 2000}\n" * 1000 + "Größe für Müller\n"
+    for encoding in ("utf-8", "cp1252"):
+        assert read("in.csv", table.encode(encoding))[-1].prompt == "Größe für Müller"
 
 
 def workbook():
@@ -176,10 +198,9 @@ REFUSED = [
     ("in.csv", "id,prompt\n", {}, "has no rows"),
     ("in.csv", "", {}, "has no rows"),
     ("in.csv", "prompt\né\n".encode() + b"caf\xe9\n", {}, "line 3: this is not valid UTF-8"),
-    ("in.csv", b"prompt\ncaf\xe9\n" + "é\n".encode(), {}, "line 3: the file mixes"),
     ("in.csv", TABLE.encode("utf-16")[:-1], {}, "not valid utf-16"),
     ("in.csv", workbook(), {}, "Excel workbook.*save it as CSV"),
-    ("in.jsonl", gzip.compress(b"{}"), {}, "gzip"),
+    ("in.jsonl", gzip.compress(b"{}")[:-3], {}, "gzip file is damaged"),
     ("in.txt", bytes(range(256)), {}, "binary file"),
     ("in.txt", "subject\tbody\na\tb\n", {}, "looks like a table.*--format lines"),
     ("in.txt", "Hi", {"prompt": "Hello"}, "names no column"),

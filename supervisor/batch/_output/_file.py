@@ -4,11 +4,12 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from ...agents._base import ConfigError
+from ....agents import ConfigError
 
 _AGAIN = "and run the same command again; results come from the journal, so none is paid for twice"
 _REMEDIES = {
@@ -22,7 +23,8 @@ class ResultsFile:
     """The claim is a lock on the file itself, so it ends with the process and covers every link."""
 
     def __init__(self, name: Path) -> None:
-        self.name, self.path = name, Path(os.path.realpath(name))
+        self.name = name
+        self.path = Path(os.path.realpath(name))
         self._draft = self.path.with_name(f".{self.path.name[:200]}.creche-draft")
         with self._explained():
             if name.exists() and not name.is_file():
@@ -51,7 +53,7 @@ class ResultsFile:
         return written == len(data)
 
     @contextmanager
-    def replacement(self) -> Generator[Callable[[bytes], object]]:
+    def replacement(self) -> Generator[BinaryIO]:
         """Write new content, which takes the file's place at the end. Raises `ConfigError` if it cannot."""
         with self._explained():
             self._refuse_if_changed()
@@ -60,8 +62,8 @@ class ResultsFile:
             try:
                 with suppress(OSError):  # Some shared drives have no modes.
                     os.fchmod(descriptor, stat.S_IMODE(os.fstat(self._descriptor).st_mode))
-                with open(descriptor, "wb", closefd=False) as draft:
-                    yield draft.write
+                with self._draft.open("r+b") as draft:  # Packed formats seek, which appending forbids.
+                    yield draft
                 os.fsync(descriptor)
                 self._refuse_if_changed()
                 self._draft.replace(self.path)
@@ -70,6 +72,12 @@ class ResultsFile:
             finally:
                 os.close(descriptor)
                 self._draft.unlink(missing_ok=True)
+
+    def remove_if_empty(self) -> None:
+        """Claiming makes the file, and an empty one is no workbook."""
+        if not self.size and self._is_unchanged():
+            with suppress(OSError):
+                self.path.unlink()
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -94,9 +102,10 @@ class ResultsFile:
 
     def _is_unchanged(self) -> bool:
         try:
-            now, known = self.path.stat(), self._known
+            now = self.path.stat()
         except OSError:
             return False
+        known = self._known
         return (now.st_ino, now.st_size, now.st_mtime_ns) == (known.st_ino, known.st_size, known.st_mtime_ns)
 
     def _refuse_if_changed(self) -> None:

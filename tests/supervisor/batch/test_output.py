@@ -14,8 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from creche.agents import ConfigError, Usage
-from creche.supervisor._cli._input import open_input
-from creche.supervisor._cli._output import open_output
+from creche.supervisor.batch import open_input, open_output
 
 both = pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
 
@@ -140,8 +139,8 @@ def test_a_last_line_cut_anywhere_is_dropped(folder, name):
 
 WRITER = """
 import random, sys
-from creche.supervisor._cli._input import open_input
-from creche.supervisor._cli._output import open_output
+from creche.supervisor.batch import open_input
+from creche.supervisor.batch import open_output
 
 dice = random.Random(sys.argv[2])
 with open_input("in.jsonl") as rows, open_output(sys.argv[1], rows) as output:
@@ -341,7 +340,7 @@ def test_a_file_that_is_open_in_a_spreadsheet_is_refused(folder, marker):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("out.xlsx", ".csv file"), (".", "not a regular"), ("no/out.csv", "Create its folder")],
+    [("out.xls", ".csv file"), (".", "not a regular"), ("no/out.csv", "Create its folder")],
 )
 def test_a_place_that_cannot_hold_results_is_refused(name, message):
     with pytest.raises(ConfigError, match=message):

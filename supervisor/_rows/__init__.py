@@ -1,0 +1,19 @@
+"""Rows of a table as jobs: which columns make the prompt, the id and the metadata. It opens no table."""
+
+from ._cells import MAX_ROW, TOO_LARGE, BadRow, as_text, column_name, no_such_column, tidy, value_at
+from ._columns import Columns, content_id
+from ._extra import import_for_tables
+
+__all__ = [
+    "MAX_ROW",
+    "TOO_LARGE",
+    "BadRow",
+    "Columns",
+    "as_text",
+    "column_name",
+    "content_id",
+    "import_for_tables",
+    "no_such_column",
+    "tidy",
+    "value_at",
+]

@@ -1,0 +1,68 @@
+"""A table's header, in CSV or in a workbook: the first row that names the columns which the batch needs."""
+
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from ..._rows import column_name, no_such_column, tidy
+from ._reading import BadLine, Reading, is_results_header
+
+MAX_COLUMNS = 16_384
+SEARCHED_ROWS = 100
+
+
+@attrs.frozen
+class Header:
+    """A row that is, or might be, the header."""
+
+    line: int
+    cells: Sequence[str]
+    separator: str = ","
+    names: list[str] = attrs.field(init=False)
+
+    @names.default  # pyright: ignore[reportUnknownMemberType, reportAttributeAccessIssue, reportUntypedFunctionDecorator]
+    def _compared(self) -> list[str]:
+        return [column_name(cell) for cell in self.cells]
+
+    def is_repeated_by(self, cells: Sequence[str]) -> bool:
+        """Whether a later row is the header again, as in files that were joined."""
+        if len(cells) != len(self.names) or len(cells) < 2 or cells[0].lower() != self.names[0]:
+            return False
+        return [column_name(cell) for cell in cells] == self.names
+
+
+def find_header(candidates: Iterable[Header], wanted: set[str]) -> Header | None:
+    """The first that names every `wanted` column. Of two readings of one line, the wider."""
+    found = [header for header in candidates if wanted <= set(header.names)]
+    return min(found, key=lambda header: (header.line, -len(header.names)), default=None)
+
+
+def missing_column(candidates: Iterable[Header], wanted: set[str]) -> BadLine:
+    """Why there is no header, said of the row that is most like one."""
+
+    def likeness(row: Header) -> tuple[int, bool, int, int]:
+        named = sum(map(bool, row.names))
+        return len(wanted & set(row.names)), named > 1, -row.line, named
+
+    best = max(candidates, key=likeness, default=Header(1, []))
+    return BadLine(best.line, no_such_column(min(wanted - set(best.names)), best.names))
+
+
+def labels_of(header: Header, reading: Reading) -> list[str]:
+    """The columns as the file spells them, with their number added to those that would be confused."""
+    numbered = list(enumerate(header.cells, 1))
+    is_results = is_results_header(header.names)
+    if is_results:  # Its `id` and `output` are the result's, whatever the user's own columns are called.
+        numbered.reverse()
+    labels: dict[int, str] = {}
+    taken = set[str]()
+    for number, cell in numbered:
+        label = tidy(cell) or f"column {number}"
+        name = column_name(label)
+        if name in taken and name in reading.wanted | {"id"} and not is_results:
+            raise BadLine(header.line, f"two columns are named {name!r}; rename one")
+        while column_name(label) in taken:
+            label += f" {number}"
+        taken.add(column_name(label))
+        labels[number] = label
+    return [labels[number] for number in sorted(labels)]

@@ -1,0 +1,151 @@
+"""JSON Lines and JSON arrays, a row at a time however the rows are spread over lines.
+
+The `json` module parses each row. This module only feeds it, and counts lines for the messages.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from ....agents._base import MAX_DEPTH, Json, Object, too_deep
+from ..._rows import MAX_ROW, TOO_LARGE
+from ._pandas_json import rows_of_frame
+from ._reading import BadLine, Reading, Record
+
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_TOO_DEEP = f"the row is nested more than {MAX_DEPTH} deep; flatten it"
+_TOO_LARGE = f'{TOO_LARGE}. If it is a whole table from pandas, save that with orient="records"'
+
+
+def read_json(pieces: Iterator[str], reading: Reading) -> Iterator[Record]:
+    """A bare string is a prompt. A file that is just one object may be a whole frame from pandas."""
+    text = _Window(pieces)
+    in_array = text.skip("[")
+    records = _records(text, in_array)
+    first = list(islice(records, 2))
+    if len(first) == 1 and not in_array and not isinstance(first[0], BadLine):
+        rows = rows_of_frame(first[0][1], reading.wanted)
+        if rows is not None:
+            reading.unit = "row"
+            reading.note("The input is one JSON object, which was read as a table from pandas.")
+            return enumerate(rows, 1)
+    return chain(first, records)
+
+
+def _records(text: "_Window", in_array: bool) -> Iterator[Record]:
+    while start := text.peek():
+        if in_array and text.skip("]"):
+            if text.peek():
+                raise BadLine(text.line, "something follows the array; put all rows in one array of objects")
+            return
+        line = text.line
+        try:
+            if start[0] not in '{"':
+                example = '{"prompt": "..."}'
+                raise ValueError(f"{start!r} is not a row; delete it, or write an object such as {example}")
+            value = text.value()
+        except ValueError as error:
+            if not text.skip_broken_line():
+                raise BadLine(line, str(error)) from None
+            yield BadLine(line, str(error))
+        else:
+            yield line, {"prompt": value} if isinstance(value, str) else value
+    if in_array:
+        raise BadLine(text.line, "the array has no closing ']', so the file may be cut off; export it again")
+
+
+class _Window:
+    """The part of the text that is being read, and the line that reading has reached."""
+
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self.line = 1
+        self._pieces = pieces
+        self._text = ""
+        self._at = 0
+
+    def peek(self) -> str:
+        """Move to what comes next and return its start, or `""` at the end."""
+        while True:
+            gap = _BETWEEN_ROWS.match(self._text, self._at)
+            self._move(gap.end() if gap else self._at)
+            if self._at < len(self._text) or not self._widen():
+                return self._text[self._at : self._at + 30].partition("\n")[0]
+
+    def skip(self, mark: str) -> bool:
+        found = self.peek().startswith(mark)
+        self._at += found
+        return found
+
+    def skip_broken_line(self) -> bool:
+        """Move past this line, and say whether the file ends there or the next line begins an object."""
+        while (end := self._text.find("\n", self._at)) < 0:
+            self._at = len(self._text)
+            if not self._widen():
+                return True
+        self._move(end)
+        return self.peek()[:1] in ("", "{")
+
+    def value(self) -> Json:
+        """Read one value. Raises `ValueError` with a message for the user, and then has not moved."""
+        while True:
+            try:
+                value, end = _decoder.raw_decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                self._widen_or_refuse(error)
+            except RecursionError:
+                raise ValueError(_TOO_DEEP) from None
+            except ValueError as error:
+                raise ValueError(f"{str(error).partition(':')[0]}; mend the row") from None
+        if end - self._at > MAX_ROW:
+            raise BadLine(self.line, _TOO_LARGE)
+        brackets = self._text.count("{", self._at, end) + self._text.count("[", self._at, end)
+        if brackets > MAX_DEPTH and not isinstance(value, str) and too_deep(value):
+            raise ValueError(_TOO_DEEP)
+        self._move(end)
+        return value
+
+    def _widen_or_refuse(self, error: json.JSONDecodeError) -> None:
+        # No JSON token spans lines, so more text can mend only an error on the last one.
+        is_cut_off = self._text.find("\n", error.pos) < 0
+        if is_cut_off and len(self._text) - self._at > MAX_ROW:
+            raise BadLine(self.line, _TOO_LARGE) from None
+        place = self.line + self._text.count("\n", self._at, error.pos)
+        near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
+        if not (is_cut_off and self._widen()):
+            cause = f"{error.msg.removesuffix(' at').lower()} on line {place}, near {near!r}"
+            raise ValueError(f"the row is not JSON ({cause}); mend or delete it") from None
+
+    def _move(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _widen(self) -> bool:
+        """Read as much again as is unread, so that a long row takes linear time. False at the end."""
+        unread = self._text[self._at :]
+        parts = [unread]
+        added = 0
+        for piece in self._pieces:
+            parts.append(piece)
+            added += len(piece)
+            if added > len(unread):
+                break
+        self._text = "".join(parts)
+        self._at = 0
+        return added > 0
+
+
+def _object(pairs: list[tuple[str, Json]]) -> Object:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        seen = set[str]()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {key[:40]!r} appears twice")
+            seen.add(key)
+    return fields
+
+
+# Python and pandas write a missing number as NaN.
+_decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None)

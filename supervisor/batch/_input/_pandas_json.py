@@ -1,0 +1,32 @@
+"""The shapes in which pandas' `to_json` writes a whole frame as one object."""
+
+from ....agents._base import Json, Object, is_array
+from ..._rows import column_name
+
+
+def rows_of_frame(whole: Object, wanted: set[str]) -> list[Object] | None:
+    """The frame's rows, or `None` if `whole` is better taken as one row."""
+    data = whole.get("data")
+    if whole.keys() == {"schema", "data"} and _are_all(data, dict):  # orient="table"
+        return data
+    if whole.keys() - {"index"} == {"columns", "data"} and _are_all(data, list):  # orient="split"
+        return _from_lists(whole["columns"], data)
+    parts = list(whole.values())
+    if not _are_all(parts, dict) or any(part.keys() != parts[0].keys() for part in parts):
+        return None
+    if wanted <= set(map(column_name, parts[0])):  # orient="index"
+        return parts
+    # The default, orient="columns". A template that reaches into the parts shows that they are no columns.
+    if wanted <= set(map(column_name, whole)) or all(key.isdigit() for key in parts[0]):
+        return [{name: column[index] for name, column in whole.items()} for index in parts[0]]
+    return None
+
+
+def _from_lists(names: Json, rows: list[list[Json]]) -> list[Object] | None:
+    if not is_array(names) or any(len(row) != len(names) for row in rows):
+        return None
+    return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+
+
+def _are_all(values: Json, kind: type) -> bool:
+    return is_array(values) and bool(values) and all(isinstance(value, kind) for value in values)

@@ -1,0 +1,36 @@
+"""A Parquet file, read a few rows at a time by arro3."""
+
+import datetime
+from collections.abc import Iterator
+from typing import IO
+
+from ....agents._base import Json, describe, dumps, loads
+from ..._rows import MAX_ROW, TOO_LARGE, import_for_tables
+from ._reading import BadLine, Reading, Record
+
+_ROWS_AT_ONCE = 64  # A row may be a whole document.
+_PANDAS_INDEX = "__index_level_"
+
+
+def read_parquet(file: IO[bytes], reading: Reading) -> Iterator[Record]:
+    arro3 = import_for_tables("arro3.io", "reading Parquet")
+    reading.unit = "row"
+    number = 0
+    try:
+        batches = arro3.read_parquet(file, batch_size=_ROWS_AT_ONCE)
+        reading.header = [name for name in batches.schema.names if not name.startswith(_PANDAS_INDEX)]
+        for batch in batches:
+            columns = [_values(name, batch.column(name).to_pylist(), reading) for name in reading.header]
+            for values in zip(*columns, strict=True):
+                number += 1
+                encoded = dumps(dict(zip(reading.header, values, strict=True)))
+                yield BadLine(number, TOO_LARGE) if len(encoded) > MAX_ROW else (number, loads(encoded))
+    except Exception as error:  # arro3 raises no narrower kind.
+        problem = f"this Parquet file is damaged or encrypted ({describe(error)[:200]}); export it again"
+        raise BadLine(None, problem) from None
+
+
+def _values(name: str, values: list[Json], reading: Reading) -> list[Json]:
+    if any(isinstance(value, datetime.date) for value in values):
+        reading.dates.add(name)
+    return values
