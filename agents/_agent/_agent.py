@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
 import attrs
 
-from .._base import ConfigError, Hook, Object, check_type, digest, number, plain, suggest
+from .._base import ConfigError, Hook, Object, OutputT, check_type, digest, number, plain, suggest
 from .._core import Message, Provider, Reasoning, Tool, check_reasoning, info_of, tool
 from .._schema import Output, innermost
 from ..providers import check_spec, provider_for
@@ -45,12 +45,23 @@ def _tools(given: Iterable[ToolLike]) -> tuple[Tool, ...]:
     return tuple(tools.values())
 
 
-@attrs.frozen(eq=False)
-class Agent:
-    """A definition that any number of sessions can share.
+class _Options(TypedDict, total=False):
+    """`Agent`'s keywords but for `output_type`, as type checkers see them. A test compares the two."""
 
-    A model string is checked here. Its key is read from the environment when the agent first runs.
-    """
+    name: str
+    instructions: str | Hook[SessionContext, str]
+    tools: Iterable[ToolLike]
+    temperature: float | None
+    max_tokens: int | None
+    reasoning: Reasoning | None
+    tool_choice: str
+    fallbacks: Model | Iterable[Model]
+    extra: Mapping[str, Any]
+
+
+@attrs.frozen(eq=False)
+class _Agent:
+    """An agent's fields, and what follows from them. `Agent` adds only the type of its answer."""
 
     model: Model = attrs.field(converter=_model)
     name: str = attrs.field(default="agent", kw_only=True)
@@ -67,7 +78,7 @@ class Agent:
     """`auto`, `any`, `none` or a tool's name. Forcing holds for a run's first call only."""
     fallbacks: tuple[Model, ...] = attrs.field(default=(), converter=_models, kw_only=True)
     extra: Mapping[str, Any] = attrs.field(factory=Object, kw_only=True, repr=False)
-    """Raw fields for the request's body."""
+    """Raw fields for the request's body. A fallback gets them only if it is from the same vendor."""
 
     def __attrs_post_init__(self) -> None:
         for option, kind in (("name", str), ("tool_choice", str), ("extra", Mapping)):
@@ -87,6 +98,11 @@ class Agent:
         return [provider_for(m) if isinstance(m, str) else m for m in (self.model, *self.fallbacks)]
 
     @cached_property
+    def _defaults(self) -> frozenset[str]:
+        unset = (name for name in ("temperature", "max_tokens") if getattr(self, name) is None)
+        return frozenset(name for name in unset if name not in self.extra)
+
+    @cached_property
     def _by_name(self) -> Mapping[str, Tool]:
         return {each.name: each for each in self.tools}
 
@@ -96,7 +112,8 @@ class Agent:
 
     @cached_property
     def _system(self) -> Message | None:
-        parts = [text_instructions_of(self), self._output.instructions if self._output else ""]
+        given = self.instructions if isinstance(self.instructions, str) else ""
+        parts = [given, self._output.instructions if self._output else ""]
         text = "\n\n".join(part for part in parts if part)
         return Message("system", text) if text else None
 
@@ -115,6 +132,26 @@ class Agent:
             "output": self._output.schema if self._output else None,
         }
         return digest(plain(facts))
+
+
+class Agent(_Agent, Generic[OutputT]):
+    """A definition that any number of sessions can share.
+
+    A model string is checked here. Its key is read from the environment when the agent first runs.
+    To type checkers, `Agent(..., output_type=Invoice)` is an `Agent[Invoice]`.
+    """
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:  # mypy infers the type only from overloads, and heeds them only in a subclass.
+
+        @overload
+        def __new__(
+            cls, model: Model, *, output_type: type[OutputT], **options: Unpack[_Options]
+        ) -> Self: ...
+        @overload
+        def __new__(cls, model: Model, *, output_type: Any = None, **options: Unpack[_Options]) -> Self: ...
+        def __new__(cls, model: Model, *, output_type: Any = None, **options: Unpack[_Options]) -> Any: ...
 
 
 def name_of(model: Model) -> str:
@@ -141,6 +178,11 @@ def providers_of(agent: Agent) -> Sequence[Provider]:
     """The agent's model, then its fallbacks. Raises `ConfigError` if a key is missing."""
     check_type("the first argument", agent, Agent)
     return agent._providers
+
+
+def defaults_of(agent: Agent) -> frozenset[str]:
+    """The settings that the agent leaves to its model."""
+    return agent._defaults
 
 
 def tools_of(agent: Agent) -> Mapping[str, Tool]:

@@ -20,7 +20,7 @@ from ..._base import ConfigError, ProviderError
 from ..._core import ModelInfo, OnChunk, Provider, Reply, Request
 from .._endpoint import Endpoint
 from .._protocols import Chat, Vendor, bearer
-from .._transport import LeanRoute
+from .._transport import Client
 from ._examples import with_examples
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -29,7 +29,14 @@ _EXTRA = ("filelock", "gguf", "huggingface_hub", "numpy", "xllamacpp")
 # Threads that spin while they wait make llama.cpp many times slower when another program wants a core.
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_VENDOR = Vendor(name="local", wire=Chat, base_url="", base_url_variable="", key_variables=())
+_VENDOR = Vendor(
+    name="local",
+    wire=Chat,
+    base_url="",
+    base_url_variable="",
+    key_variables=(),
+    quirks=frozenset({"no_images", "no_pdfs", "no_reasoning"}),
+)
 
 
 def local_provider(model: str) -> Provider:
@@ -147,9 +154,8 @@ class _Server:
         if "error" in facts:
             raise ConfigError(f"local:{self._source}: {facts['error']}")
         url = f"{facts['url']}/v1{Chat.path}"
-        # Not `endpoint()`, which would send loopback traffic to a proxy that the environment names.
-        route = LeanRoute(url, {"content-type": "application/json", **bearer(key)})
-        endpoint = Endpoint(_VENDOR, self._source, url, route, [key])
+        client = Client(bearer(key), secrets=(key,), direct=True)  # Loopback traffic is not for a proxy.
+        endpoint = Endpoint(_VENDOR, self._source, url, client)
         return _Running(process, url, endpoint, takes_tools=facts["tools"], needs_examples=facts["taught"])
 
 
@@ -197,4 +203,6 @@ class _Local:
             )
         if forced := [tool for tool in request.tools if tool.name == request.tool_choice]:
             request = attrs.evolve(request, tools=forced, tool_choice="any")  # llama.cpp ignores a name.
+        # A tiny model that reaches its cap is repeating itself, and a larger one would not help.
+        request = attrs.evolve(request, defaults=frozenset[str]())
         return await running.endpoint.complete(await self.teach(request), on_chunk)
