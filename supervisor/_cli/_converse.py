@@ -1,23 +1,29 @@
 """`creche run`: one session, streamed to the terminal, where its approvals are asked too."""
 
+import math
 import os
 import re
 import sys
+import time
 from collections.abc import Sequence
+
+import trio
 
 from ...agents import Chunk, ConfigError
 from ...agents._base import in_thread, open_plain_nursery, plain
-from .. import Allow, Approval, Deny, Result, Supervisor, events, open_supervisor
-from .._journal import open_journal
+from .. import Allow, Approval, Deny, Result, Supervisor, events, open_sessions, open_supervisor
 from ._decisions import whole_arguments
 from ._journals import find_journal, journal_flag, journals_here
 from ._process import COMPLETED, FELL_SHORT, INTERRUPTED, WAITING, watch_signals
 from ._progress import answer_of, fields_of, why
-from ._sessions import asking, call_text, read_session
+from ._sessions import find_session
+from ._wording import asking, call_text, wait_text
 from ._setup import Setup
+from ._steering import user_name
 from ._terminal import as_json, command, is_terminal, one_line, out, say
 
 _QUESTION = "Allow it? [y]es, [n]o, [e]dit, [l]ater: "
+_LONGEST_TIMER = 600  # Seconds. For a longer one the command ends, and says how to go on.
 _JOURNAL = "creche.journal"
 _AGENT = re.compile(r"\S+\.(toml|py)|\S+:[A-Za-z_][\w.]*")
 
@@ -44,9 +50,9 @@ async def converse(
     if id and not journal:
         here = journals_here()
         journal = find_journal(None) if here and _JOURNAL not in here else _JOURNAL
-    if id and prompt is None:  # A mistyped id must not make a session.
-        async with open_journal(journal, create=False) as opened:
-            id = (await read_session(opened, id)).id
+    if id and journal and prompt is None:  # A mistyped id must not make a session.
+        async with open_sessions(journal, read_only=True) as sessions:
+            id = (await find_session(sessions, id)).id
     printer, result, session_id = _Printer(streams=is_terminal(sys.stdout) and not in_json), None, id
     async with open_plain_nursery() as nursery:
 
@@ -64,9 +70,9 @@ async def converse(
             if journal and not session.conversation:
                 say(f"New session: {session.id}")
             last = await session.run(prompt, rerun=True)
-            while last.status == "waiting" and is_terminal(sys.stdin):
+            while last.status == "waiting":
                 printer.end_line()
-                if not await _ask_all(supervisor, last):
+                if not await _end_waits(supervisor, last):
                     break
                 last = await session.result()
             result = last
@@ -82,6 +88,9 @@ async def converse(
     for approval in result.approvals if result else ():
         how = f"\n    {command(['approve', approval.id, *journal_flag(journal)])}" if journal else ""
         say(f"  {asking(approval)}{how}")
+    for wait in result.waits if result else ():
+        if wait.kind != "approval":
+            say(f"  It waits for {wait_text(wait)}.")
     if journal and session_id:
         say(f"To go on:\n  {command(again if id else [*again, '--session', session_id])}")
     elif not result or result.status == "waiting":
@@ -89,12 +98,30 @@ async def converse(
     return INTERRUPTED if not result else WAITING if result.status == "waiting" else FELL_SHORT
 
 
-async def _ask_all(supervisor: Supervisor, result: Result) -> bool:
-    """False if an answer is left for later."""
+async def _end_waits(supervisor: Supervisor, result: Result) -> bool:
+    """Ask for approvals and answers, or sit out a short timer. False if the session is left waiting."""
+    questions = [wait for wait in result.waits if wait.kind == "signal" and wait.prompt]
+    if not (result.approvals or questions):
+        return await _sit_out_timer(result)
+    if not is_terminal(sys.stdin):
+        return False
     for approval in result.approvals:
         say(f"Approval needed: {asking(approval)}")
         if not await _ask(supervisor, approval):
             return False
+    for question in questions:
+        if not (reply := await _read(f"{one_line(question.prompt, 2000)} ")):
+            return False
+        await supervisor.sessions.signal(question.session_id, question.name or "", reply, by=user_name())
+    return True
+
+
+async def _sit_out_timer(result: Result) -> bool:
+    deadlines = [wait.until for wait in result.waits if wait.until]
+    seconds = min(deadlines, default=math.inf) - time.time() if result.waits else 0
+    if seconds > _LONGEST_TIMER:
+        return False
+    await trio.sleep(max(0, seconds) + 0.05)  # The supervisor resumes it meanwhile.
     return True
 
 
@@ -110,7 +137,7 @@ async def _ask(supervisor: Supervisor, approval: Approval) -> bool:
                 decision = Allow({**approval.call.arguments, **changes})
             else:
                 continue
-            await supervisor.decide(approval.id, decision)
+            await supervisor.decide(approval.id, decision, by=user_name())
             return True
         except ConfigError as error:
             say(f"Error: {error}")

@@ -1,91 +1,105 @@
-"""`creche ls`, `show` and `top`: reading a journal, with no agent. They never create one."""
+"""`creche ls`, `show`, `export` and `top`: reading a journal, with no agent. They never write to it."""
 
+import contextlib
+import re
 import shutil
 import sys
 import textwrap
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
 
+import attrs
 import trio
 
-from ...agents import ConfigError, Message, ToolCall
-from ...agents._base import Object, clean, plain
-from .. import Approval
-from .._journal import Journal, Summary, open_journal
-from .._journal._durable import DurableJournal
-from .._journal._interface import listed_as
-from .._record import Record, approvals_of, result_of, split_approval_id
+from ...agents import ConfigError, Message
+from ...agents._base import Object, plain
+from .. import Approval, Entry, Result, SessionInfo, Sessions, UnknownSession, open_sessions
 from ._journals import find_journal, journal_flag, read_status
 from ._progress import Snapshot, answer_of, fields_of
 from ._terminal import as_json, command, is_terminal, one_line, out, plural, say, without_password
 from ._view import can_draw, open_view, progress_line
+from ._wording import age_of, asking, call_text, wait_text
+
+APPROVAL_ID = re.compile(r"(?P<session>.+):(?P<position>[0-9]{1,15})(?P<token>-\w+)?", re.DOTALL)
 
 _SCREENFUL = 40
+_PAGE = 400
 
 
-async def list_sessions(given: str | None, statuses: Sequence[str], limit: int | None, in_json: bool) -> None:
-    location, shown = find_journal(given), 0
+async def list_sessions(
+    given: str | None, statuses: Sequence[str], limit: int | None, in_json: bool, filters: dict[str, Any]
+) -> None:
+    """`filters` are keywords of `Sessions.list`."""
     most = limit or (_SCREENFUL if is_terminal(sys.stdout) and not in_json else sys.maxsize)
-    async with open_journal(location, create=False) as journal:
-        counts, width = await _counts(journal), 2
-        async for page in _pages(journal, statuses, most):
-            records = await journal.read_many([summary.id for summary in page])
-            width = max(width, *(len(one_line(summary.id, 500)[:24]) for summary in page))
-            if not (shown or in_json):
-                out(f"{'ID':{width}}  STATUS     UPDATED       DETAIL")
-            for summary, record in zip(page, records, strict=True):
-                if record and in_json:
-                    out(as_json(_fields(record) | {"updated": summary.updated}))
-                elif record:
-                    _list(summary, record, width)
+    table = _Table()
+    shown = 0
+    async with open_sessions(find_journal(given), read_only=True) as sessions:
+        counts = await sessions.counts(agent=filters["agent"], group=filters["group"])
+        async for page in pages(sessions, statuses, most, filters):
+            results = await sessions.results([info.id for info in page])
+            rows = [(info, result) for info, result in zip(page, results, strict=True) if result]
+            if in_json:
+                out("".join(f"{as_json(_fields(*row))}\n" for row in rows), end="")
+            else:
+                table.print(rows)
             shown += len(page)
     if not in_json:
         say(", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())) or "No sessions.")
-        if shown == most and (hidden := sum(counts.get(status, 0) for status in statuses) - shown) > 0:
+        hidden = sum(counts.get(status, 0) for status in statuses) - shown
+        if shown == most and hidden > 0:
             say(f"{hidden:,} more are not shown; raise --limit, or choose a --status.")
 
 
 async def show_session(given: str | None, id: str, in_json: bool) -> None:
-    async with open_journal(location := find_journal(given), create=False) as journal:
-        record = await read_session(journal, id)
-    fields = _fields(record)
-    messages = [*record.conversation, *(call.result for call in record.calls.values() if call.result)]
+    location = find_journal(given)
+    async with open_sessions(location, read_only=True) as sessions:
+        info, result, entries = await _read_whole(sessions, id)
+        subagents = await sessions.list(parent=info.id, limit=1000)
+    messages = _as_it_stands(info, result, entries)
+    unread = _unread(entries)
     if in_json:
-        conversation = [{k: v for k, v in plain(each).items() if k != "state"} for each in messages]
-        return out(as_json(fields | {"conversation": conversation, "mail": plain(record.mail)}, indent=2))
+        conversation = [_without_bulk(message) for message in messages]
+        more = {"conversation": conversation, "mail": [_without_bulk(message) for message in unread]}
+        return out(as_json(_fields(info, result) | more, indent=2))
     for message in messages:
         out("\n".join(_transcript(message)))
-    for message in record.mail:
+    for message in unread:
         out(_labelled("unread", message.content))
-    run, reason = record.run, f" ({fields['reason']})" * bool(fields["reason"])
     facts = {
-        "id": record.id,
-        "status": f"{fields['status']}{reason}",
-        "error": fields["error"],
-        "model": run.model,
-        "last run": f"{plural(run.iterations, 'step')}, {run.usage.total_tokens:,} tokens",
-        "metadata": as_json(record.metadata) if record.metadata else "",
-        "parent": fields["parent"],
-        "subagents": " ".join(record.children),
+        "id": info.id,
+        "agent": info.agent,
+        "status": f"{info.status} ({info.reason})" if info.reason else info.status,
+        "error": _fields(info, result)["error"],
+        "model": result.model,
+        "last run": f"{plural(result.iterations, 'step')}, {result.usage.total_tokens:,} tokens",
+        "cost": f"{info.cost:.4f}" if info.cost else "",
+        "metadata": as_json(info.metadata) if info.metadata else "",
+        "parent": info.parent,
+        "subagents": " ".join(each.id for each in subagents),
     }
     out("\n" + "\n".join(_labelled(name, value) for name, value in facts.items() if value))
-    for approval in approvals_of(record):
-        out(
-            _labelled(
-                "waits for",
-                f"{asking(approval)}\n{command(['approve', approval.id, *journal_flag(location)])}",
-            )
-        )
+    for text in _how_to_end_waits(info, result, journal_flag(location)):
+        out(_labelled("waits for", text))
     return None
 
 
+async def export_session(given: str | None, id: str) -> None:
+    """One JSON object, whose `conversation` is what `ReplayModel` plays."""
+    async with open_sessions(find_journal(given), read_only=True) as sessions:
+        info, result, entries = await _read_whole(sessions, id)
+    whole = {"conversation": plain(_as_it_stands(info, result, entries)), "record": plain(entries)}
+    out(as_json(_fields(info, result) | whole, indent=2))
+
+
 async def top(given: str | None, once: bool, in_json: bool) -> None:
-    async with open_journal(location := find_journal(given), create=False) as journal:
+    location = find_journal(given)
+    async with open_sessions(location, read_only=True) as sessions:
 
         async def look() -> Snapshot:
             return read_status(location) or Snapshot(
                 title=without_password(location),
-                counts=await _counts(journal),
+                counts=await sessions.counts(),
                 notice="No batch reports here now, so these are the journal's own counts.",
             )
 
@@ -97,69 +111,163 @@ async def top(given: str | None, once: bool, in_json: bool) -> None:
                 await trio.sleep(1)
 
 
-async def read_session(journal: Journal, id: str) -> Record:
+async def find_session(sessions: Sessions, id: str) -> SessionInfo:
     """The session that `id` names, itself or as one of its approvals. Raises `ConfigError`."""
-    session_id, position = split_approval_id(id)
-    for each in (id, session_id) if position >= 0 else (id,):
-        if clean(each) == each and (record := await journal.read(each)):
-            return record
+    asker = APPROVAL_ID.fullmatch(id)
+    for each in (id, asker["session"]) if asker else (id,):
+        with contextlib.suppress(ConfigError):  # No session can have such an id.
+            if info := await sessions.get(each):
+                return info
     raise ConfigError(f"there is no session {id!r} in this journal; `creche ls` lists them")
 
 
-def call_text(call: ToolCall) -> str:
-    return f"{one_line(call.name)} {as_json(call.unparsed or plain(call.arguments))}"
-
-
-def asking(approval: Approval) -> str:
-    return call_text(approval.call) + f" ({one_line(approval.reason, 1000)})" * bool(approval.reason)
-
-
-async def _counts(journal: Journal) -> dict[str, int]:
-    assert isinstance(journal, DurableJournal)
-    return await journal.counts()
-
-
-async def _pages(journal: Journal, statuses: Sequence[str], most: int) -> AsyncIterator[Sequence[Summary]]:
+async def pages(
+    sessions: Sessions, statuses: Sequence[str], most: int, filters: dict[str, Any]
+) -> AsyncIterator[Sequence[SessionInfo]]:
     for status in statuses:
-        after = ""
-        while most and (page := await journal.sessions(status, after, min(most, 400))):
-            after, most = page[-1].id, most - len(page)
+        after = None
+        while most and (
+            page := await sessions.list(status=status, after=after, limit=min(most, _PAGE), **filters)
+        ):
+            after = page[-1].id
+            most -= len(page)
             yield page
 
 
-def _fields(record: Record) -> Object:
-    status, reason = ("running", None) if record.busy else listed_as(record)
-    parent = record.opened and record.opened.parent
-    more = {"status": status, "reason": reason, "metadata": record.metadata, "parent": parent}
-    return plain(fields_of(result_of(record)) | more)
+async def _read_whole(sessions: Sessions, id: str) -> tuple[SessionInfo, Result, Sequence[Entry]]:
+    info = await find_session(sessions, id)
+    (result,) = await sessions.results([info.id])
+    if result is None:
+        raise UnknownSession(info.id)
+    return info, result, await sessions.record(info.id)
 
 
-def _list(summary: Summary, record: Record, width: int) -> None:
-    """One line, and one more for each call that waits, which is never cut short."""
-    result, approvals = result_of(record), approvals_of(record)
-    if summary.status == "waiting":
-        others = "for its subagent" if result.approvals else "answered; it goes on when it is next run"
-        detail = "for approval" if approvals else others
-    elif summary.status == "completed":
-        detail = answer_of(result)
-    else:
-        detail = ": ".join(str(part) for part in (summary.reason, summary.reason and result.error) if part)
-    updated = time.strftime("%b %d %H:%M", time.localtime(summary.updated))
-    start = f"{one_line(summary.id, 500):{width}}  {summary.status:9}  {updated}  "
-    room = shutil.get_terminal_size().columns - len(start) if is_terminal(sys.stdout) else 200
-    out((start + one_line(detail, max(room, 20))).rstrip())
-    for approval in approvals:
-        out(f"  {one_line(approval.id, 600)}  {asking(approval)}")
+def _as_it_stands(info: SessionInfo, result: Result, entries: Sequence[Entry]) -> list[Message]:
+    """The conversation, with only such results of the last reply's calls as are recorded."""
+    if info.status not in ("running", "suspended", "waiting"):
+        return result.conversation
+    messages = list(result.conversation)
+    last_reply = max((n for n, entry in enumerate(entries) if entry.kind == "replied"), default=None)
+    if last_reply is None or not entries[last_reply].messages[0].tool_calls:
+        return messages
+    answers = [entry.messages[0] for entry in entries[last_reply:] if entry.kind == "answered"]
+    if len(answers) == len(entries[last_reply].messages[0].tool_calls):
+        return messages
+    while messages[-1].role == "tool":
+        messages.pop()
+    return [*messages, *answers]
+
+
+def _unread(entries: Sequence[Entry]) -> list[Message]:
+    mail: list[Message] = []
+    for entry in entries:
+        if entry.kind == "mailed":
+            mail += entry.messages
+        elif entry.kind == "read" or (entry.kind == "began" and entry.messages):
+            mail.clear()
+    return mail
+
+
+def _fields(info: SessionInfo, result: Result) -> Object:
+    names = (
+        "status",
+        "reason",
+        "metadata",
+        "parent",
+        "agent",
+        "group",
+        "created",
+        "updated",
+        "cost",
+        "waits",
+    )
+    return plain(fields_of(result) | {name: getattr(info, name) for name in names})
+
+
+def _without_bulk(message: Message) -> Object:
+    fields = plain(attrs.evolve(message, attachments=()))
+    del fields["state"]
+    files = [
+        {"name": file.name, "media_type": file.media_type, "url": file.url} for file in message.attachments
+    ]
+    return fields | {"attachments": files}
+
+
+def _how_to_end_waits(info: SessionInfo, result: Result, flags: Sequence[str]) -> Iterator[str]:
+    approvals = {approval.id: approval for approval in result.approvals}
+    for wait in info.waits:
+        if wait.kind == "approval" and wait.name in approvals:
+            yield f"{asking(approvals[wait.name])}\n{command(['approve', wait.name, *flags])}"
+        elif wait.kind == "signal" and wait.name:
+            yield f"{wait_text(wait)}\n{command(['signal', wait.session_id, wait.name, 'VALUE', *flags])}"
+        else:
+            yield wait_text(wait)
+
+
+class _Table:
+    """The list, a page at a time. Its columns widen as they must."""
+
+    def __init__(self) -> None:
+        self._id_width = len("ID")
+        self._agent_width = len("AGENT")
+        self._has_header = False
+
+    def print(self, rows: Sequence[tuple[SessionInfo, Result]]) -> None:
+        for info, _ in rows:
+            self._id_width = max(self._id_width, len(one_line(info.id, 500)[:24]))
+            self._agent_width = max(self._agent_width, len(one_line(info.agent, 16)))
+        if not self._has_header:
+            self._has_header = True
+            out(f"{self._start('ID', 'STATUS', 'AGENT', 'AGE', 'UPDATED', 'COST')}DETAIL")
+        for info, result in rows:
+            self._print_row(info, result)
+
+    def _print_row(self, info: SessionInfo, result: Result) -> None:
+        """One line, and one more for each call that waits, which is never cut short."""
+        updated = time.strftime("%b %d %H:%M", time.localtime(info.updated))
+        age = age_of(time.time() - (info.created or info.updated))
+        cost = f"{info.cost:.4f}" if info.cost else "-"
+        start = self._start(one_line(info.id, 500), info.status, one_line(info.agent, 16), age, updated, cost)
+        room = shutil.get_terminal_size().columns - len(start) if is_terminal(sys.stdout) else 200
+        out((start + one_line(_detail(info, result), max(room, 20))).rstrip())
+        for approval in _own_approvals(info, result):
+            out(f"  {one_line(approval.id, 600)}  {asking(approval)}")
+
+    def _start(self, id: str, status: str, agent: str, age: str, updated: str, cost: str) -> str:
+        return f"{id:{self._id_width}}  {status:9}  {agent:{self._agent_width}}  {age:>4}  {updated:12}  {cost:>7}  "
+
+
+def _own_approvals(info: SessionInfo, result: Result) -> list[Approval]:
+    return [approval for approval in result.approvals if approval.session_id == info.id]
+
+
+def _detail(info: SessionInfo, result: Result) -> str:
+    if info.status == "completed":
+        return answer_of(result)
+    if info.status == "queued":
+        return f"for a supervisor that has the agent {info.agent!r}"
+    if info.status != "waiting":
+        return ": ".join(str(part) for part in (info.reason, info.error) if part)
+    if own := [wait for wait in info.waits if wait.session_id == info.id]:
+        return "for " + ", ".join(dict.fromkeys(map(wait_text, own)))
+    return "for its subagent" if info.waits else "answered; it goes on when it is next run"
 
 
 def _transcript(message: Message) -> Iterator[str]:
     if message.thinking:
         yield _labelled("thinking", message.thinking)
     if message.content or not message.tool_calls:
-        label = message.role if message.role != "tool" else "error" if message.is_error else "result"
-        yield _labelled(label, message.content)
+        yield _labelled(_label_of(message), message.content)
+    for file in message.attachments:
+        yield _labelled("file", f"{file.name or file.url or ''} ({file.media_type})".strip())
     for call in message.tool_calls:
         yield _labelled("call", call_text(call))
+
+
+def _label_of(message: Message) -> str:
+    if message.role != "tool":
+        return message.role
+    return "error" if message.is_error else "result"
 
 
 def _labelled(label: str, text: str) -> str:

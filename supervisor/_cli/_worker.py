@@ -16,7 +16,7 @@ from ...agents._base import open_plain_nursery
 from .. import Budget, Job
 from .._log import warn
 from ..cluster import Cluster, open_cluster, open_worker
-from ..cluster._records import check_url
+from ..cluster import check_url
 from ._batch import Batch, OnEvent, Opener, Runner
 from ._process import COMPLETED, watch_signals
 from ._setup import Setup, load_setup

@@ -4,7 +4,7 @@ from ._fleet import Fleet
 from ._map import Jobs, check_jobs, open_results
 from ._open import open_supervisor
 from ._session import Session
-from ._supervisor import Supervisor
+from ._supervisor import Supervisor, parts_of
 
 __all__ = [
     "Fleet",
@@ -14,4 +14,5 @@ __all__ = [
     "check_jobs",
     "open_results",
     "open_supervisor",
+    "parts_of",
 ]

@@ -102,7 +102,7 @@ class Fleet:
         return await self._standing_result(opening) or await self.nursery.start(run)
 
     @protected
-    async def adopt(self, opening: Opening, on_recorded: Callable[[], None]) -> Result:
+    async def adopt(self, opening: Opening, on_recorded: Callable[[], None] | None) -> Result:
         """Run a session that has just been read and found due. Raises `SessionBusy` if it is live."""
         if opening.session.id in self.live:
             raise SessionBusy(f"session {opening.session.id!r} is already running")
@@ -154,7 +154,7 @@ class Fleet:
         return await self.run(Opening(session, config, request, parent))
 
     async def _standing_result(self, opening: Opening) -> Result | None:
-        """The result that the record has, if there is nothing to do. It needs no claim, and writes nothing."""
+        """The record's result, if there is nothing to do. This needs no claim, and writes nothing."""
         session, request = opening.session, opening.request
         if session.is_new or request.adds_input:
             return None

@@ -4,7 +4,7 @@
 and `_asyncio` differ only in how they wait, and take each method's signature from the supervisor's own.
 """
 
-from ._asyncio import AsyncioPool, AsyncioSession
-from ._blocking import Pool, PoolSession
+from ._asyncio import AsyncioPool, AsyncioSession, AsyncioSessions
+from ._blocking import Pool, PoolSession, PoolSessions
 
-__all__ = ["AsyncioPool", "AsyncioSession", "Pool", "PoolSession"]
+__all__ = ["AsyncioPool", "AsyncioSession", "AsyncioSessions", "Pool", "PoolSession", "PoolSessions"]

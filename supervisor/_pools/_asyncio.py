@@ -15,6 +15,7 @@ from .._fleet import Session, Supervisor, open_supervisor
 from .._fleet._chains import Chain
 from .._policy import Input, Job, JobOptions
 from .._record import Result
+from .._sessions import Entry, Sessions
 from ._bridge import Bridge, pool_options
 from ._handles import Block, Handle, Reader, SessionHandle, SupervisorHandle, bind, signature_of
 from ._map import open_map
@@ -49,11 +50,11 @@ def _post(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *arg
 
 
 def _method(
-    method: Callable[Concatenate[_S, _P], Awaitable[_T]],
+    method: Callable[Concatenate[_S, _P], Awaitable[_T]], *, is_work: bool = True
 ) -> Callable[Concatenate[Handle[_S], _P], Coroutine[Any, Any, _T]]:
     @functools.wraps(method)
     async def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> _T:
-        return await _wait(*bind(self, method, *args, **options))
+        return await _wait(*bind(self, method, *args, **options), is_work=is_work)
 
     return call
 
@@ -109,6 +110,39 @@ class AsyncioSession(SessionHandle):
     stream = _block_method(Session.stream)
 
 
+class _Watch(_Items[Entry]):
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+
+class AsyncioSessions(Handle[Sessions]):
+    """`Sessions` for asyncio. Closing the pool does not wait for a `result` or a `watch`."""
+
+    get = _method(Sessions.get)
+    get_many = _method(Sessions.get_many)
+    list = _method(Sessions.list)
+    counts = _method(Sessions.counts)
+    record = _method(Sessions.record)
+    result = _method(Sessions.result, is_work=False)
+    results = _method(Sessions.results)
+    approvals = _method(Sessions.approvals)
+    questions = _method(Sessions.questions)
+    submit = _method(Sessions.submit)
+    send = _method(Sessions.send)
+    signal = _method(Sessions.signal)
+    decide = _method(Sessions.decide)
+    cancel = _method(Sessions.cancel)
+    forget = _method(Sessions.forget)
+    fork = _method(Sessions.fork)
+
+    def watch(self, id: str | int, after: int | None = None, *, follow: bool = False) -> _Watch:
+        """As `Sessions.watch`."""
+        return _Watch(self._bridge, self._target.watch(id, after, follow=follow))
+
+
 class _Chain(Handle[Chain]):
     async def invoke(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return await _wait(self._bridge, functools.partial(self._target.invoke, values))
@@ -141,6 +175,11 @@ class AsyncioPool(SupervisorHandle):
     get = _method(Supervisor.get)
     forget = _method(Supervisor.forget)
     drain = _method(Supervisor.drain)
+
+    @property
+    def sessions(self) -> AsyncioSessions:
+        """The sessions in its journal, or without one, those that this process remembers."""
+        return AsyncioSessions(self._bridge, self._target.sessions)
 
     def submit(
         self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]

@@ -18,6 +18,7 @@ from .._fleet import Session, Supervisor, open_supervisor
 from .._fleet._chains import Chain
 from .._policy import Input, Job, JobOptions
 from .._record import Result
+from .._sessions import Entry, Sessions
 from ._bridge import Bridge, pool_options, wait_for
 from ._handles import Block, Handle, Reader, SessionHandle, SupervisorHandle, bind, signature_of
 from ._map import open_map
@@ -28,12 +29,12 @@ _T = TypeVar("_T")
 
 
 def _method(
-    method: Callable[Concatenate[_S, _P], Awaitable[_T]],
+    method: Callable[Concatenate[_S, _P], Awaitable[_T]], *, is_work: bool = True
 ) -> Callable[Concatenate[Handle[_S], _P], _T]:
     @functools.wraps(method)
     def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> _T:
         bridge, function = bind(self, method, *args, **options)
-        return bridge.wait(function)
+        return bridge.wait(function, is_work=is_work)
 
     return call
 
@@ -90,6 +91,39 @@ class PoolSession(SessionHandle):
     stream = _block_method(Session.stream)
 
 
+class _Watch(_Items[Entry]):
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+class PoolSessions(Handle[Sessions]):
+    """`Sessions` whose methods block. Closing the pool does not wait for a `result` or a `watch`."""
+
+    get = _method(Sessions.get)
+    get_many = _method(Sessions.get_many)
+    list = _method(Sessions.list)
+    counts = _method(Sessions.counts)
+    record = _method(Sessions.record)
+    result = _method(Sessions.result, is_work=False)
+    results = _method(Sessions.results)
+    approvals = _method(Sessions.approvals)
+    questions = _method(Sessions.questions)
+    submit = _method(Sessions.submit)
+    send = _method(Sessions.send)
+    signal = _method(Sessions.signal)
+    decide = _method(Sessions.decide)
+    cancel = _method(Sessions.cancel)
+    forget = _method(Sessions.forget)
+    fork = _method(Sessions.fork)
+
+    def watch(self, id: str | int, after: int | None = None, *, follow: bool = False) -> _Watch:
+        """As `Sessions.watch`, for a plain `for`."""
+        return _Watch(self._bridge, self._target.watch(id, after, follow=follow))
+
+
 class PoolChain(Handle[Chain]):
     """A `Chain` whose `invoke` blocks."""
 
@@ -130,6 +164,11 @@ class Pool(SupervisorHandle):
     get = _method(Supervisor.get)
     forget = _method(Supervisor.forget)
     drain = _method(Supervisor.drain)
+
+    @property
+    def sessions(self) -> PoolSessions:
+        """The sessions in its journal, or without one, those that this process remembers."""
+        return PoolSessions(self._bridge, self._target.sessions)
 
     def submit(
         self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]

@@ -25,7 +25,7 @@ from ...agents._base import Hook, call_hook, first_leaf, host_loop, open_plain_n
 from .._errors import Closed
 from .._fleet import Supervisor, open_supervisor
 from .._policy import given
-from ._host import hosted_options
+from ._host import hosted_supervisor_options
 
 if TYPE_CHECKING:
     import asyncio
@@ -51,7 +51,7 @@ class Bridge:
     """Its tasks outlast the supervisor, and are then cancelled."""
 
     def __init__(self, options: Mapping[str, Any], loop: asyncio.AbstractEventLoop | None) -> None:
-        self.loop, self._options = loop, hosted_options(options, loop)
+        self.loop, self._options = loop, hosted_supervisor_options(options, loop)
         self.opened, self.ended = Future[None](), Future[None]()
         self.opened.set_running_or_notify_cancel()  # So that no waiter can cancel them.
         self.ended.set_running_or_notify_cancel()

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...agents._base import call_hook, in_asyncio, in_thread
-from .._policy import Job, RetryPolicy, Rules
+from .._policy import OPTIONS, Job, RetryPolicy, Rules
+
+
+_OF_THE_SUPERVISOR = ("permission", "on_event")
+
+
+def hosted_supervisor_options(options: Mapping[str, Any], loop: object) -> dict[str, Any]:
+    """As `hosted_options`. A supervisor's `deps` is a hook, where a job's is any object."""
+    return hosted_options(options, loop) | {"deps": _hosted(options["deps"], loop)}
 
 
 def hosted_options(options: Mapping[str, Any], loop: object) -> dict[str, Any]:
@@ -21,7 +29,7 @@ def hosted_job(job: Any, loop: object) -> Any:
 
 
 def _takes_hooks(name: str) -> bool:
-    return name.startswith("on_") or name in ("permission", "retry", "shape")
+    return name in _OF_THE_SUPERVISOR or (name in OPTIONS and OPTIONS[name].takes_hooks)
 
 
 def _hosted(hook: Any, loop: object) -> Any:
@@ -30,8 +38,8 @@ def _hosted(hook: Any, loop: object) -> Any:
     if not callable(hook) or _never_blocks(hook):  # The supervisor refuses what is no hook.
         return hook
     if loop:
-        return functools.partial(_on_host_loop, hook)
-    return hook if inspect.iscoroutinefunction(hook) else functools.partial(_in_thread, hook)
+        return functools.wraps(hook, updated=())(functools.partial(_on_host_loop, hook))
+    return functools.wraps(hook, updated=())(functools.partial(_on_pool, hook))
 
 
 def _never_blocks(hook: object) -> bool:
@@ -45,6 +53,12 @@ async def _on_host_loop(hook: Any, argument: object) -> Any:
     return await in_asyncio(call)
 
 
-async def _in_thread(hook: Any, argument: object) -> Any:
-    answer = await in_thread(functools.partial(hook, argument))
-    return await answer if inspect.isawaitable(answer) else answer
+async def _on_pool(hook: Any, argument: object) -> Any:
+    """A `def` hook runs in a thread. One that calls `exit` has failed, and does not end the pool."""
+    try:
+        if inspect.iscoroutinefunction(hook):
+            return await hook(argument)
+        answer = await in_thread(functools.partial(hook, argument))
+        return await answer if inspect.isawaitable(answer) else answer
+    except SystemExit as error:
+        raise RuntimeError(f"it called exit({error.code!r})") from error

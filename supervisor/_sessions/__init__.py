@@ -4,11 +4,12 @@ from ._approvals import expire_approvals
 from ._closing import close_calls, end_run, notifications
 from ._history import Changes, Entry, Watch
 from ._host import Host
-from ._posts import check_mailbox, check_monitor, open_once, opening_of, post_mail
+from ._posts import agent_name, check_mailbox, check_monitor, open_once, opening_of, post_mail
 from ._reading import Standing, read_below, read_known, read_standing, root_of, standing_of
 from ._sessions import Sessions, open_sessions
 
 __all__ = [
+    "agent_name",
     "Changes",
     "Entry",
     "Host",

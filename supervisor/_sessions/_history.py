@@ -1,8 +1,8 @@
 """A session's history as people and programs read it, at once or as it grows."""
 
 import collections
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, cast
 
 import attrs
 import trio
@@ -12,7 +12,7 @@ from ...agents import Message, ToolCall, Usage
 from ...agents._base import plain
 from .._errors import UnknownSession
 from .._journal import Journal, Line
-from .._record import Finished, Suspended
+from .._record import Finished, Record, Suspended, approval_id
 from .._record import entries as e
 from ._reading import read_known
 
@@ -52,6 +52,18 @@ class Entry:
     """Who decided, signalled or cancelled."""
     details: Mapping[str, Any] = attrs.field(factory=dict[str, Any], hash=False)
     """Its other fields, as JSON."""
+
+
+def entries_of(session_id: str, lines: Sequence[Line]) -> list[Entry]:
+    """A whole history, in which each `asked` has its approval's id too."""
+    opened = next((line.entry for line in lines if isinstance(line.entry, e.Opened)), None)
+    entries = [entry_of(session_id, line) for line in lines]
+    for entry in entries:
+        if entry.kind == "asked":
+            cast("dict[str, Any]", entry.details)["approval"] = approval_id(
+                Record(session_id, opened), entry.details["position"]
+            )
+    return entries
 
 
 def entry_of(session_id: str, line: Line) -> Entry:

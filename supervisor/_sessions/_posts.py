@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...agents import ConfigError, Message
+from ...agents import Agent, ConfigError, Message
 from ...agents._base import Object, check_type, clean, dumps, loads, too_deep
 from .._errors import UnknownSession
 from .._journal import Journal
@@ -18,6 +18,15 @@ MAX_UNREAD = 10_000
 """Messages that a session has not read, or signals that it has not waited for."""
 MAX_SIGNAL_BYTES = 1_000_000
 MAX_LABEL = 500
+
+
+def agent_name(agent: Agent | str) -> str:
+    """The name under which a job is left for some other process."""
+    name = agent.name if isinstance(agent, Agent) else agent
+    if not isinstance(name, str) or not name:  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise ConfigError(f"the first argument must name an agent that the workers have, not {agent!r}")
+    check_label("an agent's name", name)
+    return name
 
 
 def opening_of(agent: str, metadata: Object, terms: e.Terms | None, input: Screened) -> e.Opened:

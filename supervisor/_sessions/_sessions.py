@@ -46,9 +46,18 @@ from .._time import wall_time
 from ._approvals import questions_of, record_decision, still_open
 from ._closing import end_run
 from ._forks import fork_opening
-from ._history import Changes, Entry, Watch, entry_of
+from ._history import Changes, Entry, Watch, entries_of, entry_of
 from ._host import Host
-from ._posts import check_label, check_mailbox, check_monitor, open_once, opening_of, post_mail, signal_of
+from ._posts import (
+    agent_name,
+    check_label,
+    check_mailbox,
+    check_monitor,
+    open_once,
+    opening_of,
+    post_mail,
+    signal_of,
+)
 from ._reading import Standing, read_below, read_known, root_of, standing_of
 
 MAX_PAGE = 10_000
@@ -125,7 +134,7 @@ class Sessions:
         lines = await self._journal.history(id)
         if lines is None:
             raise UnknownSession(id)
-        return [entry_of(id, line) for line in lines]
+        return entries_of(id, lines)
 
     def watch(self, id: str | int, after: int | None = None, *, follow: bool = False) -> Watch:
         """The entries numbered above `after`, as they are recorded, for `async for`.
@@ -184,10 +193,7 @@ class Sessions:
         It is queued until then, and for at least `delay` seconds. Its options must be JSON. The same id
         and input again changes nothing.
         """
-        name = agent.name if isinstance(agent, Agent) else agent
-        if not isinstance(name, str) or not name:  # pyright: ignore[reportUnnecessaryIsInstance]
-            raise ConfigError(f"the first argument must be an agent's name, not {agent!r}")
-        check_label("an agent's name", name)
+        name = agent_name(agent)
         check_number("delay", delay, zero=True)
         job = Job(input, **options)
         if not job.input:

@@ -9,6 +9,7 @@ if find_spec("temporalio") is None:
 
 from .._errors import ClusterError
 from ._client import Cluster, ClusterSession, open_cluster
+from ._temporal import check_url as check_url
 from ._worker import open_worker
 
 __all__ = ["Cluster", "ClusterError", "ClusterSession", "open_cluster", "open_worker"]

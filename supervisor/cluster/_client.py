@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
+
+from msgspec.structs import replace
 
 from ...agents import Agent, ConfigError, Message
 from ...agents._agent import output_of
-from ...agents._base import check_number, open_plain_nursery, protected_block
+from ...agents._base import check_number, protected_block
 from ...agents._core import Role
-from .._errors import ClusterError, SessionBusy
+from ...agents._schema import Output
+from .._errors import ClusterError, SessionBusy, UnknownSession
 from .._fleet import Jobs, open_results
-from .._journal import open_journal
-from .._journal._durable import DurableJournal
+from .._journal import Journal, open_journal
 from .._log import warn
 from .._policy import (
     JOB_OPTIONS,
@@ -23,22 +25,54 @@ from .._policy import (
     JobOptions,
     RunOptions,
     RunRequest,
+    Screened,
+    checked_id,
     given,
-    mail_of,
     messages_of,
+    portable_options,
 )
-from .._record import Approval, Record, Result, answer_to, result_of
+from .._record import Approval, Result, earlier_result, is_unfinished, result_of
 from .._record import entries as e
-from .._run import checked_id, session_for
-from .._sessions import end_run, pending_approvals, record_decision, root_of
-from ._placement import place
-from ._records import check_url, is_due
-from ._temporal import Settings, Temporal, connect
-from ._watcher import Watcher
+from .._run import session_for
+from .._sessions import (
+    Changes,
+    Host,
+    Sessions,
+    Standing,
+    agent_name,
+    check_monitor,
+    open_once,
+    opening_of,
+    read_known,
+    read_standing,
+)
+from ._temporal import Settings, Temporal, check_url, connect
 
 # pyright: reportPrivateUsage=false
 
 _NUDGE = 5  # Seconds to spend on a signal that a worker would send anyway.
+
+
+class _ClusterHost(Host):
+    def __init__(self, journal: Journal, temporal: Temporal) -> None:
+        self._journal = journal
+        self._temporal = temporal
+
+    def place(self, opened: e.Opened) -> e.Opened:
+        options = opened.terms.options if opened.terms else {}
+        return replace(opened, terms=None, placed=e.Placed(self._temporal.queue, opened.agent, options))
+
+    async def nudge(self, id: str) -> None:
+        standing = await read_standing(self._journal, id)
+        if standing and standing.is_under_way and self._temporal.is_ours(standing.record):
+            await self.signal(id)
+
+    async def signal(self, id: str) -> None:
+        """For a change that is already safe: the workers relay any that Temporal has not heard of."""
+        try:
+            await self._temporal.wake(id, _NUDGE)
+        except ClusterError:
+            warn("session.not_signalled", session_id=id)
 
 
 class Cluster:
@@ -47,9 +81,17 @@ class Cluster:
     An `agent` is the name of one that the workers have. An `Agent` stands for its name and `output_type`.
     """
 
-    def __init__(self, journal: DurableJournal, temporal: Temporal, max_sessions: int) -> None:
-        self._journal, self._temporal, self._max_sessions = journal, temporal, max_sessions
-        self._watcher = Watcher(journal)
+    def __init__(self, journal: Journal, temporal: Temporal, max_sessions: int) -> None:
+        self._journal = journal
+        self._temporal = temporal
+        self._max_sessions = max_sessions
+        self._host = _ClusterHost(journal, temporal)
+        self._sessions = Sessions(journal, self._host)
+
+    @property
+    def sessions(self) -> Sessions:
+        """The sessions in its journal. What is submitted here goes to the workers."""
+        return self._sessions
 
     async def run(
         self, agent: Agent | str, input: Input | None = None, **options: Unpack[JobOptions]
@@ -57,7 +99,7 @@ class Cluster:
         """Run a session and wait for its result. A known `id` is joined, continued or returned."""
         job = Job(input, **options)
         id = await self._submit(agent, job.input, job.options)
-        return _result(await self._watcher.wait(id), agent, job.input)
+        return await self._wait(id, agent, job.input)
 
     async def spawn(
         self, agent: Agent | str, input: Input | None = None, **options: Unpack[JobOptions]
@@ -75,125 +117,142 @@ class Cluster:
         A job that cannot start gives a failed result. Those started go on if the block is left.
         """
         shared = given(options, JOB_OPTIONS - {"id"})
-        place(self._temporal.queue, agent, shared)
+        self._placed(agent, shared)
 
         async def run(job: Job, index: int, _age: int) -> Result:
             id = await self._submit(agent, job.input, {**shared, **job.options})
-            return _result(await self._watcher.wait(id), agent, job.input, index)
+            return await self._wait(id, agent, job.input, index)
 
         async with open_results(jobs, run, self._max_sessions, lambda: False) as results:
             yield results
 
     async def get(self, id: str | int, *, agent: Agent | None = None) -> Result | None:
         """A session's last result, or `None` if it is unknown, queued or running."""
-        record = await self._journal.read(checked_id(id))
-        if record is None or not record.run.number or await is_due(self._journal, record):
+        standing = await read_standing(self._journal, checked_id(id))
+        if standing is None or not standing.record.run.number or standing.is_under_way:
             return None
-        return _result(record, agent)
+        return result_of(standing.record, shape=_shape(agent, standing), below=standing.below)
 
     async def approvals(self) -> list[Approval]:
-        """The calls that wait for a person, on every worker."""
-        return await pending_approvals(self._journal)
+        """What waits for a person, on every worker, by session."""
+        return sorted(await self._sessions.approvals(), key=lambda approval: approval.session_id)
 
-    async def decide(self, id: str, decision: Allow | Deny) -> None:
+    async def decide(self, id: str, decision: Allow | Deny, *, by: str | None = None) -> None:
         """Answer an approval. The same answer again changes nothing; a different one raises `ConfigError`."""
-        root = await root_of(self._journal, await record_decision(self._journal, id, decision))
-        if root and await is_due(self._journal, root):
-            await self._nudge(root)
+        await self._sessions.decide(id, decision, by=by)
 
     async def forget(self, id: str | int) -> None:
         """Delete a session's record, and its subagents'. Raises `SessionBusy` while it runs."""
-        record = await self._journal.read(id := checked_id(id))
-        await self._journal.forget(id)
-        if record and record.run.is_unfinished:
-            await self._nudge(record)  # Its workflow then ends.
+        stored = await self._journal.read(checked_id(id))
+        await self._sessions.forget(id)
+        if stored and is_unfinished(stored.record) and self._temporal.is_ours(stored.record):
+            await self._host.signal(stored.record.id)  # Its workflow then ends.
+
+    def _placed(self, agent: Agent | str, options: Mapping[str, Any]) -> e.Placed:
+        """Raises `ConfigError` for an option that is wrong, or that cannot cross."""
+        return e.Placed(self._temporal.queue, agent_name(agent), portable_options(options))
 
     async def _submit(
         self, agent: Agent | str, messages: tuple[Message, ...], options: Mapping[str, Any]
     ) -> str:
         session = session_for(options)
-        id, placed = session.id, place(self._temporal.queue, agent, options)
-        if messages:  # For a known id, the record's first `Opened` stands.
-            opened = e.opened(placed.agent, session.metadata, messages=messages, placed=placed)
-            if session.is_new or not await self._journal.read(id):
-                standing = await self._journal.post(id, opened)
-                if isinstance(standing, e.Opened) and standing.token == opened.token:
-                    await self._temporal.wake(id)
-                    return id
-        opening = RunRequest("job", messages, options.get("rerun", False))
-        await self._open(id, placed, opening, join=True)
-        return id
+        placed = self._placed(agent, options)
+        if messages and (session.is_new or not await self._journal.read(session.id)):
+            await check_monitor(self._journal, e.Terms(placed.agent, options=placed.options))
+            opened = replace(
+                opening_of(placed.agent, session.metadata, None, Screened(messages)), placed=placed
+            )
+            if await open_once(self._journal, session.id, opened):
+                await self._temporal.wake(session.id)
+                return session.id
+        await self._make_due(session.id, placed, RunRequest("job", messages, options.get("rerun", False)))
+        return session.id
 
-    async def _open(self, id: str, placed: e.Placed, opening: RunRequest, *, join: bool) -> None:
-        """Make a known session due, unless its result stands. With `join`, it may be running already."""
-        if (record := await self._journal.read(id)) is None:
+    async def _make_due(self, id: str, placed: e.Placed, request: RunRequest) -> None:
+        """Have the workers go on with a known session, unless its result stands."""
+        standing = await read_standing(self._journal, id)
+        if standing is None:
             raise ConfigError(f"there is no session {id!r}; give it some input to start one")
-        if record.opened and record.opened.parent:
-            raise ConfigError(f"session {id!r} is a subagent's; run its parent, {record.opened.parent!r}")
-        if opening.entries(record) is None:
+        record = standing.record
+        if record.parent:
+            raise ConfigError(f"session {id!r} is a subagent's; run its parent, {record.parent!r}")
+        if request.start_on(record) is None:
             return
-        if not (join and record.placed == placed and await is_due(self._journal, record)):
+        may_join = not request.adds_input
+        if not (may_join and record.placed == placed and standing.is_under_way):
             try:
-                await self._reopen(id, placed, opening)
+                await self._reopen(id, placed, request)
             except SessionBusy:
-                if not join:
+                if not may_join:
                     raise
         await self._temporal.wake(id)
 
-    async def _reopen(self, id: str, placed: e.Placed, opening: RunRequest) -> None:
+    async def _reopen(self, id: str, placed: e.Placed, request: RunRequest) -> None:
         claim = await self._journal.claim(id)
+        record = claim.record
         try:
-            entries = opening.entries(claim.record) or []
-            for entry in [placed, *entries] if entries and placed != claim.record.placed else entries:
+            if (start := request.start_on(record)) is None:
+                return
+            terms = record.terms or e.Terms(placed.agent)
+            inherited = {name: value for name, value in terms.options.items() if name in start.inherits}
+            placed = replace(placed, options=inherited | placed.options)
+            live = tuple(name for name in terms.live if name in start.inherits and name not in placed.options)
+            claim.add(placed)
+            terms = e.Terms(placed.agent, options=placed.options, live=live)
+            for entry in start.entries(record, Screened(start.input), terms):
                 claim.add(entry)
         finally:
             await claim.release()
 
-    async def _nudge(self, record: Record) -> None:
-        """Signal a post that is already safe: the workers relay any that Temporal has not heard of."""
-        if record.placed and record.placed.queue == self._temporal.queue:
-            try:
-                await self._temporal.wake(record.id, _NUDGE)
-            except ClusterError:
-                warn("session.not_signalled", session_id=record.id)
+    async def _wait(
+        self, id: str, agent: Agent | str, input: tuple[Message, ...] = (), index: int | None = None
+    ) -> Result:
+        """The result of the job with this input, or else of the latest run, once it has ended or paused."""
+        with Changes(self._journal, id) as changes:
+            while True:
+                standing = await read_known(self._journal, id)
+                shape = _shape(agent, standing)
+                if earlier := earlier_result(standing.record, input, shape, index):
+                    return earlier
+                if not standing.is_under_way:
+                    return result_of(standing.record, shape=shape, below=standing.below, index=index)
+                await changes.wait()
 
 
 class ClusterSession:
     """A handle on a session that the workers run."""
 
     def __init__(self, cluster: Cluster, id: str, agent: Agent | str, options: Mapping[str, Any]) -> None:
-        self.id, self._cluster, self._agent, self._options = id, cluster, agent, options
+        self.id = id
+        self._cluster = cluster
+        self._agent = agent
+        self._options = {name: value for name, value in options.items() if name != "notify"}
 
     def __repr__(self) -> str:
         return f"<ClusterSession {self.id!r}>"
 
     async def result(self) -> Result:
         """Wait for the run under way, or else return the last result."""
-        return _result(await self._cluster._watcher.wait(self.id), self._agent)
+        return await self._cluster._wait(self.id, self._agent)
 
-    async def send(self, text: str, role: Role = "user") -> None:
-        """Record mail, which is read before the next model call. It never starts an idle session."""
-        await self._cluster._journal.post(self.id, mail_of(text, role))
+    async def send(
+        self, text: str, role: Role = "user", *, wake: bool = False, key: str | None = None
+    ) -> None:
+        """Record mail, which is read before the next model call. With `wake`, an idle session starts a run."""
+        await self._cluster.sessions.send(self.id, text, role=role, wake=wake, key=key)
 
     async def run(
         self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
     ) -> Result:
         """Say `text`, if any, and wait for the answer. With `text`, raises `SessionBusy` while it runs."""
-        cluster, messages = self._cluster, messages_of(text)
-        placed = place(cluster._temporal.queue, self._agent, {**self._options, **given(options, RUN_OPTIONS)})
-        opening = RunRequest("say", messages, rerun)
-        await cluster._open(self.id, placed, opening, join=not messages)
+        placed = self._cluster._placed(self._agent, {**self._options, **given(options, RUN_OPTIONS)})
+        await self._cluster._make_due(self.id, placed, RunRequest("say", messages_of(text), rerun))
         return await self.result()
 
     async def cancel(self) -> None:
         """End the unfinished run for good, and wait until it has ended. If there is none, do nothing."""
-        cluster, journal = self._cluster, self._cluster._journal
-        if (record := await journal.read(self.id)) and record.run.is_unfinished:
-            await journal.post(self.id, e.Cancel(record.run.number))
-            with contextlib.suppress(SessionBusy):  # Its runner reads the post.
-                await end_run(journal, record, e.CANCELLED)
-            await cluster._nudge(record)
-            await self.result()
+        with contextlib.suppress(UnknownSession):
+            await self._cluster.sessions.cancel(self.id)
 
 
 @protected_block
@@ -207,17 +266,12 @@ async def open_cluster(
     check_url(journal)
     check_number("max_sessions", max_sessions, whole=True)
     temporal = await connect(**given(settings, Settings.__optional_keys__))
-    async with open_journal(journal) as opened, open_plain_nursery() as nursery:
-        cluster = Cluster(cast("DurableJournal", opened), temporal, max_sessions)
-        nursery.start_soon(cluster._watcher.watch)
-        try:
-            yield cluster
-        finally:
-            nursery.cancel_scope.cancel()
+    async with open_journal(journal) as opened:
+        yield Cluster(opened, temporal, max_sessions)
 
 
-def _result(
-    record: Record, agent: Agent | str | None, input: tuple[Message, ...] = (), index: int | None = None
-) -> Result:
-    output = output_of(agent) if isinstance(agent, Agent) else None
-    return answer_to(input, result_of(record, output=output, index=index), output)
+def _shape(agent: Agent | str | None, standing: Standing) -> Output | None:
+    """The caller's type of answer, unless the conversation has been handed to some other agent."""
+    if not isinstance(agent, Agent) or (standing.record.handed_off and agent.name != standing.record.agent):
+        return None
+    return output_of(agent)

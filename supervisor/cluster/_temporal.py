@@ -15,6 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 from ...agents import ConfigError
 from ...agents._base import in_asyncio
 from .._errors import ClusterError
+from .._record import Record
 from ._workflow import WAKE, WORKFLOW, workflow_id
 
 _PATIENCE = 60  # Seconds to wait for a server that has gone away.
@@ -74,8 +75,17 @@ class Temporal:
         except TemporalError as error:
             raise ClusterError(f"this worker's turn may be over ({self.describe(error)})") from None
 
+    def is_ours(self, record: Record) -> bool:
+        """Whether the session is placed on this task queue."""
+        return record.placed is not None and record.placed.queue == self.queue
+
     def describe(self, error: BaseException) -> str:
         return _describe(error, self.client.api_key)
+
+
+def check_url(journal: object) -> None:
+    if not isinstance(journal, str) or not journal.startswith(("postgresql://", "postgres://")):
+        raise ConfigError("a cluster's journal must be a postgresql:// URL that every machine can reach")
 
 
 async def connect(**settings: Unpack[Settings]) -> Temporal:

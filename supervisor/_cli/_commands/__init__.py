@@ -7,9 +7,10 @@ from ._approvals import approve, deny
 from ._batch import batch
 from ._options import examples
 from ._run import run
-from ._sessions import ls, show, top
+from ._sessions import export, ls, show, top
+from ._steering import cancel, rm, send, signal, submit
 from ._worker import worker
 
-COMMANDS = (approve, batch, deny, ls, run, show, top, worker)
+COMMANDS = (cancel, export, rm, send, signal, submit, approve, batch, deny, ls, run, show, top, worker)
 
 __all__ = ["COMMANDS", "examples"]

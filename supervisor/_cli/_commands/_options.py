@@ -1,6 +1,7 @@
 """What several commands share: flags, their types, and the way into Trio."""
 
 import contextlib
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -21,6 +22,14 @@ def count(text: str | int) -> int:
         if int(text) > 0:
             return int(text)
     raise click.BadParameter(f"give a whole number above 0, not {text!r}")
+
+
+def duration(text: str | float) -> float:
+    """Seconds, from such as 90, 90s, 15m, 2h or 7d."""
+    found = re.fullmatch(r"(\d+\.?\d*) ?([smhdw]?)", str(text).strip().lower())
+    if not found:
+        raise click.BadParameter(f"give a length of time, such as 90s, 15m, 2h or 7d, not {text!r}")
+    return float(found[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}[found[2]]
 
 
 def examples(*lines: str) -> str:

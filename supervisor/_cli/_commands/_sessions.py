@@ -1,21 +1,35 @@
 """The commands that look at a journal's sessions."""
 
 import contextlib
+import time
 
 import click
 
 from ._options import (
     count,
+    duration,
     examples,
     journal_option,
     json_option,
     run_async,
 )
 
-_STATUSES = ("waiting", "failed", "limited", "cancelled", "running", "suspended", "idle", "completed")
+_STATUSES = (
+    "waiting",
+    "failed",
+    "limited",
+    "cancelled",
+    "running",
+    "queued",
+    "suspended",
+    "idle",
+    "completed",
+)
 
 
-@click.command(epilog=examples("creche ls --status waiting", "creche ls --status failed --json"))
+@click.command(
+    epilog=examples("creche ls --status waiting", "creche ls --agent support --older-than 7d --json")
+)
 @click.option(
     "--status",
     "-s",
@@ -24,14 +38,33 @@ _STATUSES = ("waiting", "failed", "limited", "cancelled", "running", "suspended"
     metavar="STATUS",
     help=", ".join(_STATUSES) + ".",
 )
+@click.option("--agent", metavar="NAME", help="Only this agent's.")
+@click.option("--group", metavar="NAME", help="Only this group's.")
+@click.option("--older-than", type=duration, metavar="TIME", help="Only those made before, such as 7d ago.")
+@click.option("--newer-than", type=duration, metavar="TIME", help="Only those made since, such as 2h ago.")
 @click.option("--limit", type=count, metavar="N", help="Default: 40 on a terminal, and all elsewhere.")
 @json_option
 @journal_option
-def ls(status: tuple[str, ...], limit: int | None, in_json: bool, journal: str | None) -> None:
+def ls(
+    status: tuple[str, ...],
+    agent: str | None,
+    group: str | None,
+    older_than: float | None,
+    newer_than: float | None,
+    limit: int | None,
+    in_json: bool,
+    journal: str | None,
+) -> None:
     """List sessions, those that need a person first."""
     from .._sessions import list_sessions
 
-    run_async(list_sessions, journal, list(dict.fromkeys(status or _STATUSES)), limit, in_json)
+    filters = {
+        "agent": agent,
+        "group": group,
+        "created_before": None if older_than is None else time.time() - older_than,
+        "created_after": None if newer_than is None else time.time() - newer_than,
+    }
+    run_async(list_sessions, journal, list(dict.fromkeys(status or _STATUSES)), limit, in_json, filters)
 
 
 @click.command(epilog=examples("creche show T-1042", "creche show T-1042 --json"))
@@ -43,6 +76,16 @@ def show(id: str, in_json: bool, journal: str | None) -> None:
     from .._sessions import show_session
 
     run_async(show_session, journal, id, in_json)
+
+
+@click.command(epilog=examples("creche export T-1042 > tests/refund.json"))
+@click.argument("id")
+@journal_option
+def export(id: str, journal: str | None) -> None:
+    """Print a whole session as JSON, which ReplayModel can play in a test."""
+    from .._sessions import export_session
+
+    run_async(export_session, journal, id)
 
 
 @click.command(epilog=examples("creche top", "creche top --json --journal results.csv.journal"))

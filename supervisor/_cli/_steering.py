@@ -1,0 +1,130 @@
+"""`creche submit`, `send`, `signal`, `cancel` and `rm`: changing a journal's sessions, with no agent."""
+
+import contextlib
+import getpass
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ...agents import ConfigError
+from ...agents._base import loads
+from .. import Sessions, open_sessions
+from ._journals import find_journal, journals_here, read_status
+from ._progress import answer_of, why
+from ._process import COMPLETED, FELL_SHORT
+from ._sessions import find_session
+from ._terminal import one_line, out, say
+
+_NEW_JOURNAL = "creche.journal"
+_AT_REST = ("completed", "failed", "limited", "cancelled", "idle")
+
+
+async def submit(given: str | None, agent: str, prompt: str, waits: bool, options: dict[str, Any]) -> int:
+    """Print the session's id, or with `waits` its answer. Returns the exit status."""
+    location = find_journal(given) if given or journals_here() else _NEW_JOURNAL
+    async with open_sessions(location) as sessions:
+        id = await sessions.submit(agent, text_of(prompt), **options)
+        if not waits:
+            out(id)
+            return COMPLETED
+        say(f"Submitted {one_line(id, 500)}. Waiting for its answer; Ctrl-C leaves it running.")
+        result = await sessions.result(id)
+    if result.status != "completed":
+        say(why(result))
+        return FELL_SHORT
+    out(answer_of(result))
+    return COMPLETED
+
+
+async def send(given: str | None, id: str, text: str, wake: bool, key: str | None) -> None:
+    async with open_sessions(find_journal(given), create=False) as sessions:
+        info = await find_session(sessions, id)
+        await sessions.send(info.id, text_of(text), wake=wake, key=key)
+    is_unheard = info.status in _AT_REST and not wake
+    say("Sent. It is read when the session next runs; --wake would start a run." if is_unheard else "Sent.")
+
+
+async def signal(given: str | None, id: str, name: str, value: str | None, key: str | None) -> None:
+    location = find_journal(given)
+    async with open_sessions(location, create=False) as sessions:
+        info = await find_session(sessions, id)
+        await sessions.signal(info.id, name, _json_or_text(value), key=key, by=user_name())
+        names = [wait.name for wait in info.waits if wait.kind == "signal" and wait.name]
+        if name in names:
+            return await say_what_follows(sessions, location, [info.id])
+    instead = f" It waits for: {one_line(', '.join(names))}" if names else ""
+    return say(
+        f"The session does not wait for {one_line(name)} now, so the signal is kept until it does.{instead}"
+    )
+
+
+async def cancel(given: str | None, ids: Sequence[str]) -> None:
+    async with open_sessions(find_journal(given), create=False) as sessions:
+        for info in [await find_session(sessions, id) for id in ids]:  # So that a typo cancels none.
+            await sessions.cancel(info.id, by=user_name())
+            after = await sessions.get(info.id)
+            if after and after.status == "cancelled" and info.status != "cancelled":
+                out(f"Cancelled {one_line(info.id, 500)}")
+            else:
+                say(f"{one_line(info.id, 500)} has no run to cancel: it is {(after or info).status}.")
+
+
+async def remove(given: str | None, ids: Sequence[str], is_forced: bool) -> None:
+    async with open_sessions(find_journal(given), create=False) as sessions:
+        infos = await sessions.get_many(ids)
+        for id, info in zip(ids, infos, strict=True):  # All first, so that a typo deletes none.
+            if info is None:
+                raise ConfigError(f"there is no session {id!r} in this journal; `creche ls` lists them")
+            if info.parent:
+                raise ConfigError(f"{id} is a subagent's session, and goes with its parent, {info.parent}")
+            if info.status not in _AT_REST and not is_forced:
+                raise ConfigError(f"{id} is {info.status}; cancel it first, or add --force")
+        for id in ids:
+            if is_forced:
+                await sessions.cancel(id, by=user_name())
+            await sessions.forget(id)
+            out(f"Deleted {one_line(id, 500)}")
+
+
+async def say_what_follows(sessions: Sessions, location: str, ids: Sequence[str]) -> None:
+    """Tell the user who goes on with sessions whose waits they have just ended."""
+    if await _is_placed(sessions, ids[0]):
+        say("The cluster's workers take it from here.")
+    elif read_status(location):
+        say("The running batch takes it from here.")
+    else:
+        say("A supervisor that has its agent takes it from here. With none running, run its command again.")
+
+
+def user_name() -> str | None:
+    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return None
+
+
+def text_of(argument: str) -> str:
+    """An argument, or for `-` standard input."""
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if argument == "-" else argument
+    if not text.strip():
+        raise ConfigError("the text is empty; say what the agent should read")
+    return text
+
+
+def _json_or_text(argument: str | None) -> Any:
+    if argument is None:
+        return None
+    text = text_of(argument)
+    try:
+        return loads(text)
+    except ValueError as error:
+        if text.lstrip().startswith(("{", "[")):
+            raise ConfigError(
+                f"the value looks like JSON, but is not ({error}); mend it, or quote it"
+            ) from None
+        return text
+
+
+async def _is_placed(sessions: Sessions, id: str) -> bool:
+    while (info := await sessions.get(id)) and info.parent:
+        id = info.parent
+    return any(entry.kind == "placed" or entry.details.get("placed") for entry in await sessions.record(id))

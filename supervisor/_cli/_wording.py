@@ -1,0 +1,43 @@
+"""Calls, waits and ages, in the words that the commands share."""
+
+import time
+
+from ...agents import ToolCall
+from ...agents._base import plain
+from .. import Approval, WaitInfo
+from ._terminal import as_json, one_line
+
+_UNITS = (("d", 86_400), ("h", 3600), ("m", 60))
+
+
+def call_text(call: ToolCall) -> str:
+    return f"{one_line(call.name)} {as_json(call.unparsed or plain(call.arguments))}"
+
+
+def asking(approval: Approval) -> str:
+    reason = f" ({one_line(approval.reason, 1000)})" if approval.reason else ""
+    return call_text(approval.call) + reason + _until(approval.until)
+
+
+def wait_text(wait: WaitInfo) -> str:
+    """Words that follow "waits for"."""
+    if wait.kind != "signal":
+        what = {"timer": "a timer", "batch": "a vendor's batch"}.get(wait.kind, wait.kind)
+    elif wait.prompt:
+        what = f"an answer to {one_line(wait.prompt, 1000)!r}"
+    else:
+        what = f"the signal {one_line(wait.name)}"
+    return what + _until(wait.until)
+
+
+def age_of(seconds: float) -> str:
+    for unit, length in _UNITS:
+        if seconds >= length:
+            return f"{int(seconds // length)}{unit}"
+    return f"{max(0, int(seconds))}s"
+
+
+def _until(deadline: float | None) -> str:
+    if deadline is None or deadline > time.time() + 1e10:  # The calendar does not go that far.
+        return ""
+    return time.strftime(" until %Y-%m-%d %H:%M:%S", time.localtime(deadline))
