@@ -3,36 +3,58 @@
 import contextlib
 import os
 from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING
 
 import trio
 
 from ...agents import ConfigError
-from ._interface import Claim, Journal, Summary
+from ._interface import Claim, Due, Filter, Journal, Letter, Line, Stored
 from ._memory import MemoryJournal
 
-__all__ = ["Claim", "Journal", "Location", "Summary", "open_journal"]
+if TYPE_CHECKING:
+    from ._store import Database
+
+__all__ = ["Claim", "Due", "Filter", "Journal", "Letter", "Line", "Location", "Stored", "open_journal"]
 
 Location = str | os.PathLike[str]
 
 
 @contextlib.asynccontextmanager
 async def open_journal(
-    location: Location | None, *, create: bool = True, max_kept: int = 1000
+    location: Location | None, *, create: bool = True, read_only: bool = False, max_kept: int = 1000
 ) -> AsyncGenerator[Journal]:
-    """The journal at a path or a `postgresql://` URL. Leaving finishes its writes, even if cancelled."""
+    """The journal at a path or a `postgresql://` URL. Leaving finishes its writes, even if cancelled.
+
+    One of format 1 is migrated. With `read_only` nothing is created, migrated or written, and a write
+    raises `JournalError`. Raises `NoJournal` if there is none and none may be created. `max_kept` bounds
+    how many records that nobody is using stay in memory.
+    """
     if location is None:
         yield MemoryJournal(max_kept)
         return
     if not isinstance(location, (str, os.PathLike)) or not location:  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(f"journal must be a path or a postgresql:// URL, not {location!r}")
     from ._durable import DurableJournal
-    from ._store import open_store
+    from ._store import Store
 
-    store = await trio.to_thread.run_sync(open_store, os.fspath(location), create)
-    journal = DurableJournal(store)
+    database = await trio.to_thread.run_sync(_open_database, os.fspath(location), create, read_only)
+    journal = DurableJournal(Store(database, max_kept))
     trio.lowlevel.spawn_system_task(journal.serve)  # It must outlast the cancellation of those who write.
     try:
         yield journal
     finally:
         with trio.CancelScope(shield=True):
             await journal.aclose()
+
+
+def _open_database(location: str, create: bool, read_only: bool) -> "Database":
+    if location.startswith(("postgresql://", "postgres://")):
+        from ._postgres import Postgres
+
+        return Postgres(location, create=create, read_only=read_only)
+    if "://" in location:
+        scheme = location.partition("://")[0]
+        raise ConfigError(f"a journal is a file's path or a postgresql:// URL, not a {scheme}:// one")
+    from ._sqlite import ReadOnlySQLite, SQLite
+
+    return ReadOnlySQLite(location) if read_only else SQLite(location, create=create)

@@ -1,279 +1,273 @@
 """A journal in a database: the Trio side.
 
-One task serves it in turns. A turn takes all that has been asked since the last one, to one thread, so a
+One task serves it in turns. A turn takes all that has been asked since the last one to one thread, so a
 thousand sessions share one commit. There is no timer: the busier it is, the larger its turns.
+
+A turn stores posts first and then writes, so a run's end sees the posts of its own turn. Claims and reads
+follow, so they see all that was asked before them. Claims and subscribers hear what a turn did before any
+of its callers goes on.
 """
 
 import math
-import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-import attrs
-import outcome
 import trio
 
-from ...agents._base import dumps, protected
+from ...agents._base import Json, clean, protected
 from .._errors import JournalError, SessionBusy
-from .._record import Record
+from .._record import SessionInfo
 from .._record import entries as e
-from ._interface import Summary, listed_as
-from ._store import Loaded, Posted, Store, Write, encode
+from .._time import wall_time
+from ._claim import DurableClaim
+from ._interface import Due, Filter, Line, Stored
+from ._store import Claimed, ClaimRequest, Marks, NewPost, News, Postponement, Store, Update, Wanted, mark_of
+from ._subscribers import Subscribers
 
-POLL = 0.4
-"""Seconds between looks for posts from other processes."""
-_SWEEP = 10  # Polls between looks for parked sessions that another process has dealt with.
+POLL = 0.2
+"""Seconds between looks for what other processes have done."""
 
 _I = TypeVar("_I")
 _O = TypeVar("_O")
-_Operation = Callable[[list[Any]], list[Any]]
+_Operation = Callable[[Sequence[Any]], Sequence[Any]]
+"""It takes all the items of a turn, and answers each with a value or an exception."""
 
 
-@attrs.define
 class _Turn:
-    asked: dict[_Operation, list[Any]] = attrs.Factory(dict[_Operation, list[Any]])
-    answers: dict[_Operation, outcome.Outcome[list[Any]]] = attrs.Factory(dict[_Operation, Any])
-    writers: dict["DurableClaim", None] = attrs.Factory(dict["DurableClaim", None])
-    done: trio.Event = attrs.Factory(trio.Event)
+    def __init__(self) -> None:
+        self.asked: dict[_Operation, list[Any]] = {}
+        self.answers: dict[_Operation, Sequence[Any]] = {}
+        self.writers: dict[DurableClaim, None] = {}
+        self.done = trio.Event()
 
     def perform(self, first: Sequence[_Operation]) -> None:
         for operation in dict.fromkeys([*first, *self.asked]):
-            if items := self.asked.get(operation):
-                self.answers[operation] = outcome.capture(operation, items)
+            if not (items := self.asked.get(operation)):
+                continue
+            try:
+                self.answers[operation] = operation(items)
+            except Exception as error:  # Each caller gets an exception of its own to raise.
+                self.answers[operation] = [JournalError(str(error)) for _ in items]
 
-    def answer(self, operation: _Operation, index: int) -> Any:
-        """What an item came to: a value, or the exception for its caller alone to raise."""
-        answer = self.answers[operation]
-        return answer.value[index] if isinstance(answer, outcome.Value) else JournalError(str(answer.error))  # pyright: ignore
+    def results(self, operation: _Operation) -> list[tuple[Any, Any]]:
+        """Each item with its answer."""
+        return list(zip(self.asked.get(operation, ()), self.answers.get(operation, ()), strict=True))
+
+
+def _nothing() -> None:
+    pass
 
 
 class DurableJournal:
     def __init__(self, store: Store) -> None:
-        self._on_post: Callable[[str], None] = lambda id: None
-        self._parked: Collection[str] = ()
-        self.store = store
-        self._claims: dict[str, DurableClaim | None] = {}
-        self._turn, self._idle, self._closed = _Turn(), trio.CancelScope(), trio.Event()
-        self._closing, self._next_poll, self._seen = False, 0.0, set[int]()
-        self._polls = 0
+        self.poll_interval = POLL
+        self.on_due: Callable[[], None] = _nothing
+        self._store = store
+        self._claims: dict[str, DurableClaim] = {}
+        self._claiming = set[str]()
+        self._subscribers = Subscribers()
+        self._turn = _Turn()
+        self._idle = trio.CancelScope()
+        self._next_poll = -math.inf
+        self._is_tidy = True
+        self._is_closing = False
+        self._closed = trio.Event()
         self._thread = trio.CapacityLimiter(1)  # Its own, since tools may be holding all of Trio's.
 
-    def watch(self, on_post: Callable[[str], None], parked: Collection[str]) -> None:
-        self._on_post, self._parked = on_post, parked
+    # Records.
 
-    async def claim(self, id: str, *, take_over: bool = False) -> "DurableClaim":
-        if id in self._claims:
+    async def claim(self, id: str, *, take_over: bool = False) -> DurableClaim:
+        if id in self._claims or id in self._claiming:
             raise SessionBusy(f"session {id!r} is already running; wait for its result")
-        self._claims[id] = None
+        self._claiming.add(id)
         try:
-            loaded = await self._ask(self.store.claim, (id, take_over), shield=True)
-            self._claims[id] = claim = DurableClaim(self, loaded)
-        except BaseException:
-            del self._claims[id]
-            raise
-        self._idle.cancel()  # There are now posts to look for.
-        return claim
+            await self._ask(self._store.claim, ClaimRequest(id, take_over, wall_time()), shield=True)
+        finally:
+            self._claiming.remove(id)
+        return self._claims[id]
 
     async def post(self, id: str, entry: e.Post) -> e.Post:
-        encode(entry)  # A bad one must fail here, and not with the others of its turn.
-        posted = await self._ask(self.store.post, (id, entry), shield=True)
-        for each in (*posted.earlier, posted):
-            self._deliver(each)
-        return posted.entry
+        post = NewPost.of(clean(id), entry, wall_time())
+        claim = self._claims.get(id)
+        if claim and claim.record.opened and not claim.is_stored:  # The database has yet to hear of it.
+            with trio.CancelScope(shield=True):
+                await self.write_soon(claim).wait()
+        return await self._ask(self._store.post, post, shield=True)
 
-    async def read(self, id: str) -> Record | None:
-        return _with_posts(await self._ask(self.store.read, id))
+    async def read(self, id: str) -> Stored | None:
+        return await self._ask(self._store.read, clean(id))
 
-    async def read_many(self, ids: Sequence[str]) -> Sequence[Record | None]:
-        return list(map(_with_posts, await self._alone(lambda: self.store.read(list(ids)))))
+    async def read_many(self, ids: Sequence[str]) -> Sequence[Stored | None]:
+        return await self._ask_many(self._store.read, [clean(id) for id in ids])
+
+    async def history(self, id: str, after: int = -1) -> Sequence[Line] | None:
+        return await self._alone(lambda: self._store.query(lambda reader: reader.history(clean(id), after)))
 
     async def forget(self, id: str) -> None:
-        if id in self._claims:
+        if id in self._claims or id in self._claiming:
             raise SessionBusy(f"session {id!r} is running; cancel it first")
-        await self._ask(self.store.forget, id)
+        await self._ask(self._store.forget, clean(id))
 
-    async def sessions(
-        self, status: str | None = None, after: str = "", limit: int = 500
-    ) -> Sequence[Summary]:
-        return await self._alone(lambda: self.store.sessions(status, after, limit))
+    def subscribe(
+        self, id: str, callback: Callable[[], None], *, entries: bool = False
+    ) -> Callable[[], None]:
+        if not self._subscribers:
+            self._idle.cancel()  # There is now something to poll for.
+        return self._subscribers.add(id, callback, entries=entries)
 
-    async def counts(self) -> dict[str, int]:
-        """How many sessions there are of each status."""
-        return await self._alone(self.store.counts)
+    # The index.
 
-    async def statuses(self, ids: Sequence[str]) -> dict[str, str]:
-        """Those of the sessions that exist. One whose runner died still counts as running."""
-        return await self._alone(lambda: self.store.statuses(ids))
+    async def infos(self, ids: Sequence[str]) -> Sequence[SessionInfo | None]:
+        return await self._ask_many(self._store.infos, [clean(id) for id in ids])
 
-    async def unheard(self) -> dict[int, str]:
-        """By number, the session of each untaken post to one that is waiting or limited."""
-        return await self._alone(self.store.unheard)
+    async def list(
+        self, filter: Filter, *, after: str | None, limit: int, newest_first: bool = False
+    ) -> Sequence[SessionInfo]:
+        query = self._store.query
+        return await self._alone(
+            lambda: query(lambda reader: reader.page(filter, after, limit, newest_first))
+        )
 
-    async def serve(self) -> None:
-        try:
-            while self._turn.asked or self._turn.writers or not self._closing:
-                if not (self._turn.asked or self._turn.writers):
-                    with trio.CancelScope(deadline=self._poll_at()) as self._idle:
-                        await trio.sleep_forever()
-                await self._take_turn()
-            await trio.to_thread.run_sync(self.store.close, limiter=self._thread)
-        finally:
-            self._closed.set()
+    async def counts(self, *, agent: str | None = None, group: str | None = None) -> dict[str, int]:
+        return await self._alone(lambda: self._store.query(lambda reader: reader.counts(agent, group)))
 
-    async def aclose(self) -> None:
-        self._closing = True
-        self._idle.cancel()
-        await self._closed.wait()
+    async def asking(self, *, after: str | None, limit: int) -> Sequence[str]:
+        return await self._alone(lambda: self._store.query(lambda reader: reader.asking(after, limit)))
 
-    def write_soon(self, claim: "DurableClaim") -> trio.Event:
+    async def due(
+        self, *, agents: Collection[str] | None, queue: str | None, limit: int, skip: Collection[str] = ()
+    ) -> Due:
+        # Copies, since the caller's collections may change while the thread reads them.
+        wanted = Wanted(None if agents is None else tuple(agents), queue, limit, frozenset(skip))
+        return await self._alone(lambda: self._store.due(wanted))
+
+    async def postpone(self, id: str, until: float, version: int) -> None:
+        await self._ask(self._store.postpone, Postponement(id, until, version))
+
+    async def update_shared(self, key: str, function: Callable[[Json], Json]) -> Json:
+        return await self._ask(self._store.update_shared, Update(key, function), shield=True)
+
+    # For its claims, and for whoever opened it.
+
+    def write_soon(self, claim: DurableClaim) -> trio.Event:
         self._turn.writers[claim] = None
         self._idle.cancel()
         return self._turn.done
 
-    def released(self, id: str) -> None:
-        del self._claims[id]
+    async def serve(self) -> None:
+        """Take turns until `aclose` has been called and all that was asked is done."""
+        try:
+            while self._has_work() or not self._is_closing:
+                if not self._has_work():
+                    with trio.CancelScope(deadline=self._poll_at()) as self._idle:
+                        await trio.sleep_forever()
+                await self._take_turn()
+            await trio.to_thread.run_sync(self._store.close, limiter=self._thread)
+        finally:
+            self._closed.set()
+
+    async def aclose(self) -> None:
+        self._is_closing = True
+        self._idle.cancel()
+        await self._closed.wait()
+
+    # Asking.
+
+    async def _alone(self, function: Callable[[], _O]) -> _O:
+        """Have a function called in the next turn's thread."""
+        return await self._ask(lambda _: [function()], None)
+
+    async def _ask(
+        self, operation: Callable[[Sequence[_I]], Sequence[_O | Exception]], item: _I, shield: bool = False
+    ) -> _O:
+        (answer,) = await self._ask_many(operation, [item], shield)
+        return answer
 
     @protected
-    async def _ask(
-        self, operation: Callable[[list[_I]], list[_O | Exception]], item: _I, shield: bool = False
-    ) -> _O:
-        if self._closing:
+    async def _ask_many(
+        self,
+        operation: Callable[[Sequence[_I]], Sequence[_O | Exception]],
+        items: Sequence[_I],
+        shield: bool = False,
+    ) -> Sequence[_O]:
+        """If the caller is cancelled, the operation is still performed."""
+        if self._is_closing:
             raise JournalError("the journal is closed: use a supervisor only inside its `async with` block")
         turn = self._turn
-        items = turn.asked.setdefault(operation, [])
-        index = len(items)
-        items.append(item)
+        asked = turn.asked.setdefault(operation, [])
+        start = len(asked)
+        asked += items
         self._idle.cancel()
         with trio.CancelScope(shield=shield):
             await turn.done.wait()
-        if isinstance(answer := turn.answer(operation, index), Exception):
-            raise answer
-        return answer
+        answers = turn.answers.get(operation, ())[start : start + len(items)]
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return answers
 
-    async def _alone(self, function: Callable[[], _O]) -> _O:
-        return await self._ask(lambda _: [function()], None)
+    # Turns.
 
-    async def _take_turn(self) -> None:
-        turn, self._turn = self._turn, _Turn()
-        turn.asked[self.store.write] = [claim.take_write() for claim in turn.writers]
-        if polling := trio.current_time() >= self._poll_at():
-            turn.asked[self.store.untaken] = [bool(self._parked)]
-            self._polls += 1
-            turn.asked[self.store.still_waiting] = [] if self._polls % _SWEEP else list(self._parked)
-        if not any(turn.asked.values()):
-            return
-        # A run's end must see the posts of its turn, and a claim or a read must see all three.
-        changes = self.store.post, self.store.write, self.store.forget
-        await trio.to_thread.run_sync(turn.perform, changes, limiter=self._thread)
-        for index, claim in enumerate(turn.writers):
-            claim.written(turn.answer(self.store.write, index))
-        if polling:
-            self._next_poll = trio.current_time() + POLL
-            if not isinstance(found := turn.answer(self.store.untaken, 0), Exception):
-                self._announce(*found)
-            for index, id in enumerate(turn.asked[self.store.still_waiting]):
-                if turn.answer(self.store.still_waiting, index) is False:
-                    self._on_post(id)
-        turn.done.set()
+    def _has_work(self) -> bool:
+        return bool(self._turn.asked or self._turn.writers)
 
     def _poll_at(self) -> float:
-        return self._next_poll if self._claims or self._parked else math.inf
+        return self._next_poll if self._claims or self._subscribers or not self._is_tidy else math.inf
 
-    def _announce(self, posts: list[Posted], unheard: dict[int, str]) -> None:
-        for posted in posts:
-            self._deliver(posted)
-        for id in {id for number, id in unheard.items() if number not in self._seen and id in self._parked}:
-            self._on_post(id)
-        self._seen = set(unheard)
+    async def _take_turn(self) -> None:
+        store = self._store
+        is_polling = trio.current_time() >= self._poll_at()
+        if not (is_polling or self._has_work()):
+            return
+        turn = self._turn
+        self._turn = _Turn()
+        for post in turn.asked.get(store.post, ()):
+            if claim := self._claims.get(post.id):
+                turn.writers[claim] = None  # Its write will bring the post back.
+        writers = [claim for claim in turn.writers if not claim.is_released]
+        turn.asked[store.write] = [claim.take_write() for claim in writers]
+        if is_polling:
+            turn.asked[self._poll] = [None]
+        store.now = wall_time()
+        await trio.to_thread.run_sync(self._perform, turn, limiter=self._thread)
 
-    def _deliver(self, posted: Posted) -> None:
-        claim = self._claims.get(posted.id)
-        if claim is None or claim.take(posted):
-            self._on_post(posted.id)
+        for claim, (write, answer) in zip(writers, turn.results(store.write), strict=True):
+            claim.written(write, answer)
+            if claim.is_released:
+                del self._claims[write.id]
+        for request, answer in turn.results(store.claim):
+            if isinstance(answer, Claimed):
+                self._claims[request.id] = DurableClaim(self, answer)
+        self._spread(store.take_news())
+        for _, marks in turn.results(self._poll):
+            self._next_poll = trio.current_time() + self.poll_interval
+            if not isinstance(marks, Exception):  # The next poll covers the time of one that failed.
+                self._spread_from_others(marks)
+        turn.done.set()
 
+    def _perform(self, turn: _Turn) -> None:
+        store = self._store
+        turn.perform([store.post, store.write, store.forget, store.claim, store.postpone])
+        self._is_tidy = store.tidy()
 
-class DurableClaim:
-    """Once a write has failed, all later ones fail too, so that the stored record never has a gap."""
+    def _poll(self, _: Sequence[None]) -> Sequence[Marks | None]:
+        return [self._store.poll()]
 
-    def __init__(self, journal: DurableJournal, loaded: Loaded) -> None:
-        self.record, self._journal, self._length = loaded.record, journal, loaded.length
-        self._unwritten: list[bytes] = []
-        self._taken: dict[int, bool] = {}  # Each post, and whether a write has said so.
-        self._written: trio.Event | None = None
-        self._error: Exception | None = None
-        self._ended: e.Ended | None = None
-        self._releasing = False
-        self._sent = self._confirmed = 0.0  # By the wall clock, which runs on while a machine sleeps.
-        for posted in loaded.posts:
-            self.take(posted)
+    def _spread(self, news: News) -> None:
+        """Tell what this process has done."""
+        for id, version in news.versions.items():
+            if (claim := self._claims.get(id)) and claim.version != version:
+                self.write_soon(claim)
+        if self._subscribers:
+            changed = [mark_of(id) for id in news.versions]
+            self._subscribers.call(Marks(changed, sorted(map(mark_of, news.written))))
+        if news.is_any_due:
+            self.on_due()
 
-    def add(self, entry: e.Entry) -> None:
-        data = encode(entry)
-        self.record.apply(entry)
-        self._unwritten.append(data)
-        self._written = self._journal.write_soon(self)
-
-    async def flush(self) -> None:
-        if self._written is not None and not self._written.is_set():
-            await self._written.wait()
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if self._error:
-            raise self._error
-
-    async def confirm(self, within: float) -> None:
-        while self._error or abs(time.time() - self._confirmed) >= within:
-            self._written = self._journal.write_soon(self)
-            await self.flush()
-
-    async def release(self, ended: e.Ended | None = None) -> bool:
-        self._releasing, self._ended = True, ended
-        with trio.CancelScope(shield=True):
-            await self._journal.write_soon(self).wait()
-        if not self._releasing:
-            return False
-        self._journal.released(self.record.id)
-        if self._error:
-            raise self._error
-        if ended:
-            self.record.apply(ended)
-        return True
-
-    def take(self, posted: Posted) -> bool:
-        if self._releasing or posted.taken or posted.number in self._taken:
-            return False
-        self._taken[posted.number] = False
-        self.add(posted.entry)
-        return True
-
-    def take_write(self) -> Write:
-        id, opened = self.record.id, self.record.opened
-        if self._error:
-            return Write(id, self._length, [], [], ("suspended", None) if self._releasing else None)
-        entries, self._unwritten, self._sent = self._unwritten, [], time.time()
-        taken = [number for number, said in self._taken.items() if not said]
-        self._taken.update(dict.fromkeys(taken, True))
-        write = Write(id, self._length, entries, taken)
-        self._length += len(entries)
-        if self._releasing:
-            write.ended = self._ended and dumps(self._ended)
-            write.listing = listed_as(self.record, self._ended)
-        write.parent = opened.parent if opened and not write.start else None
-        return write
-
-    def written(self, answer: Sequence[Posted] | Exception) -> None:
-        """`answer` is the write's error, or else the posts that kept the run from completing."""
-        self._confirmed = self._sent
-        if isinstance(answer, Exception):
-            self._error = self._error or answer
-        elif answer:
-            self._releasing = False
-            for posted in answer:
-                self.take(posted)
-
-
-def _with_posts(loaded: Loaded | Exception) -> Record | None:
-    if isinstance(loaded, Exception):
-        raise loaded
-    for posted in loaded.posts:
-        loaded.record.apply(posted.entry)
-    return loaded.record if loaded.record.opened else None
+    def _spread_from_others(self, marks: Marks | None) -> None:
+        """A claim's next write brings it any posts, or the news that it has been replaced."""
+        if marks is None or marks.changed:
+            for claim in self._claims.values():
+                if marks is None or claim.mark in marks.changed:
+                    self.write_soon(claim)
+        self._subscribers.call(marks)

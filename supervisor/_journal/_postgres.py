@@ -9,16 +9,18 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import random
 import re
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from ...agents import ConfigError
 from .._errors import JournalError, NoJournal
 from .._log import warn
-from ._store import SCHEMA, VERSION, Rows
+from ._store import TABLES, VERSION, Rows, Snapshot, create_tables, migrate, refusal_to_migrate
 
 try:
     import psycopg
@@ -28,7 +30,7 @@ except ImportError as error:
 
 _PATIENCE = 60  # Seconds to wait for a server that has gone away.
 _GRACE = 10
-_CREATING = 0x43524348  # "CRCH": the advisory lock of whoever creates the schema.
+_CREATING = 0x43524348  # "CRCH": the advisory lock of whoever creates or migrates the schema.
 
 # The URL overrides both of these. Either side gives up on a silent peer after 25 seconds.
 _CLIENT = {
@@ -70,14 +72,20 @@ _T = TypeVar("_T")
 
 class Postgres:
     for_update = "FOR UPDATE"
+    for_update_if_free = "FOR UPDATE SKIP LOCKED"
+    clock = "extract(epoch FROM clock_timestamp())::float8"
+    stamp = "txid_current()"
 
-    def __init__(self, url: str, *, create: bool) -> None:
+    def __init__(self, url: str, *, create: bool, read_only: bool) -> None:
+        self._is_read_only = read_only
+        self._connections = 0
         self._options = options = _parse(url)
         place = ":".join(str(options[part]) for part in ("host", "port") if part in options)
         self.name = f"the journal postgresql://{place}/{options.get('dbname', '')}"
         self._runner: str | None = None
         self._announced = False
-        self._lost, self._regained = math.inf, -math.inf
+        self._lost = math.inf
+        self._regained = -math.inf
         try:
             self._connect()
         except psycopg.Error as error:
@@ -85,15 +93,18 @@ class Postgres:
                 f"cannot open {self.name} ({self._describe(error)}); check the URL, and that the server runs"
             ) from None
         try:
-            if self.transact(self._is_new, write=False):
-                if not create:
-                    raise NoJournal(f"{self.name} does not exist yet; check the database's name")
-                self.transact(self._create, write=True)
+            version = self.transact(self._checked_format, write=False)
+            if version == 0 and (read_only or not create):
+                raise NoJournal(f"{self.name} does not exist yet; check the database's name")
+            if version < VERSION and not read_only:
+                self.transact(self._upgrade, write=True)
         except BaseException:
             self._db.close()
             raise
 
     def transact(self, work: Callable[[], _T], *, write: bool) -> _T:
+        if write and self._is_read_only:
+            raise JournalError(f"{self.name} was opened only for reading")
         start = time.monotonic()
         while True:
             try:
@@ -116,23 +127,33 @@ class Postgres:
         cursor = self._db.execute(_numbered(sql), [_escape(value) for value in values] or None)
         return [tuple(map(_unescape, row)) for row in cursor.fetchall()] if cursor.description else []
 
-    def announce(self, runner: str) -> None:
-        self._runner = runner
-        if not self._announced:
-            # Shared, because the server may not yet have noticed that our last connection is dead.
-            self.execute(
-                f"SELECT pg_advisory_lock_shared({_KEY}) FROM (SELECT ?::text AS id) AS me", [runner]
-            )
-            self.execute(f"DELETE FROM runners WHERE id NOT IN ({_LIVING})", [self._since_upset()])
-            self.execute(
-                "INSERT INTO runners VALUES (?, clock_timestamp()) "
-                "ON CONFLICT (id) DO UPDATE SET connected = excluded.connected",
-                [runner],
-            )
-            self._announced = True
+    def define(self, sql: str) -> None:
+        sql = sql.format(serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", bytes="BYTEA")
+        self.execute(sql.replace(" TEXT", ' TEXT COLLATE "C"'))  # Sorted as SQLite sorts.
 
-    def is_alive(self, runner: str) -> bool:
-        return (runner,) in self.execute(_LIVING, [self._since_upset()])
+    def format(self) -> int:
+        return self.execute("SELECT max(version) FROM creche.creche_format")[0][0] or 0
+
+    def snapshot(self) -> Snapshot:
+        ((text,),) = self.execute("SELECT txid_current_snapshot()::text")
+        _, next_stamp, pending = text.split(":")
+        return Snapshot(
+            int(next_stamp), [int(each) for each in pending.split(",") if each], self._connections
+        )
+
+    def living(self, runners: Collection[str]) -> set[str]:
+        return self._all_living() & set(runners)
+
+    def announce(self, runner: str) -> None:
+        """Each connection does so before its next transaction."""
+        if not self._is_read_only:
+            self._runner = runner
+
+    def erase_deleted(self) -> None:
+        """The server's vacuum does that, in its own time."""
+
+    def tidy(self) -> bool:
+        return True
 
     def close(self) -> None:
         with contextlib.suppress(psycopg.Error):
@@ -145,19 +166,31 @@ class Postgres:
             self._connect()
             self._regained = time.monotonic()
         if self._runner and not self._announced:
-            self.announce(self._runner)
-        announced = self._announced
+            self._take_lock(self._runner)
         self.execute(f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ READ ONLY'}")
         try:
             result = work()
             self.execute("COMMIT")
         except BaseException:
-            self._announced = announced
             with contextlib.suppress(psycopg.Error):
                 self.execute("ROLLBACK")
             raise
         self._lost = math.inf
         return result
+
+    def _take_lock(self, runner: str) -> None:
+        # Shared, because the server may not yet have noticed that our last connection is dead.
+        self.execute(f"SELECT pg_advisory_lock_shared({_KEY}) FROM (SELECT ?::text AS id) AS me", [runner])
+        self.execute(f"DELETE FROM runners WHERE id NOT IN ({_LIVING})", [self._since_upset()])
+        self.execute(
+            "INSERT INTO runners VALUES (?, clock_timestamp()) "
+            "ON CONFLICT (id) DO UPDATE SET connected = excluded.connected",
+            [runner],
+        )
+        self._announced = True
+
+    def _all_living(self) -> set[str]:
+        return {runner for (runner,) in self.execute(_LIVING, [self._since_upset()])}
 
     def _connect(self) -> None:
         options: dict[str, Any] = {**_CLIENT, **self._options, "client_encoding": "UTF8"}
@@ -165,6 +198,8 @@ class Postgres:
         self._db = psycopg.connect(
             autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **options
         )
+        _open_connections.add(self._db)
+        self._connections += 1
         self._announced = False
         try:
             self.execute(_CONFIGURE, [list(_SERVER), list(_SERVER.values())])
@@ -178,36 +213,51 @@ class Postgres:
     def _since_upset(self) -> float:
         return min(time.monotonic() - self._regained, 2.0 * _GRACE)
 
-    def _is_new(self) -> bool:
-        """Refuses what is not an empty schema or a journal of this version, before anything is written."""
+    def _checked_format(self) -> int:
+        """0 for an empty schema. Refuses what is not that or a whole journal that this release can read."""
         if (encoding := self._db.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
             raise JournalError(f"{self.name} is in a {encoding} database; create one with ENCODING 'UTF8'")
         sql = """SELECT relname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
             WHERE nspname = 'creche'"""
         if not (tables := {name for (name,) in self.execute(sql)}):
-            return True
+            return 0
         if "creche_format" not in tables:
             raise JournalError(
                 f"{self.name} is not a creche journal: its schema `creche` holds other tables; "
                 "name another database"
             )
-        ((version,),) = self.execute("SELECT max(version) FROM creche.creche_format")
-        if version and version > VERSION:
+        version = self.format()
+        if version > VERSION:
             raise JournalError(
                 f"{self.name} has format {version}, and this creche reads {VERSION}; upgrade it"
             )
-        if not version or not tables >= {"sessions", "entries", "posts", "runners"}:
+        if version not in TABLES or not tables >= {*TABLES[version], "runners"}:
             raise JournalError(f"{self.name} is damaged: it lacks a table; restore it from a backup")
-        return False
+        return version
+
+    def _upgrade(self) -> None:
+        self.execute("SELECT pg_advisory_xact_lock(?, 0)", [_CREATING])
+        version = self._checked_format()  # Another process may have got here first.
+        if version == 0:
+            self._create()
+        elif version < VERSION:
+            self._migrate()
 
     def _create(self) -> None:
-        self.execute("SELECT pg_advisory_xact_lock(?, 0)", [_CREATING])
-        if self._is_new():  # Another process may have got there first.
-            if not self.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'creche'"):
-                self.execute("CREATE SCHEMA creche")  # IF NOT EXISTS would need the right to create one.
-            for statement in (*SCHEMA, *_OWN_TABLES):
-                statement = statement.format(serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY")
-                self.execute(statement.replace(" TEXT", ' TEXT COLLATE "C"'))  # Sorted as SQLite sorts.
+        if not self.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'creche'"):
+            self.execute("CREATE SCHEMA creche")  # IF NOT EXISTS would need the right to create one.
+        create_tables(self)
+        for statement in _OWN_TABLES:
+            self.define(statement)
+
+    def _migrate(self) -> None:
+        if self._all_living():  # Asked before the lock too, which would hold those runners up.
+            raise refusal_to_migrate(self)
+        self.execute("LOCK TABLE runners, sessions, entries, posts")
+        if self._all_living():
+            raise refusal_to_migrate(self)
+        migrate(self)
+        self.execute("UPDATE creche_format SET version = ?", [VERSION])
 
     def _describe(self, error: psycopg.Error) -> str:
         text = error.diag.message_primary or str(error)
@@ -215,6 +265,22 @@ class Postgres:
             if password := self._options.get(secret):
                 text = text.replace(str(password), "***")
         return " ".join(text.split())
+
+
+_open_connections = weakref.WeakSet["psycopg.Connection[Any]"]()
+
+
+def _let_go_of_sockets() -> None:
+    """A forked child that held its parent's connections would keep that runner alive after its death."""
+    for connection in _open_connections:
+        if not connection.closed:
+            nothing = os.open(os.devnull, os.O_RDONLY)
+            os.dup2(nothing, connection.fileno(), inheritable=False)
+            os.close(nothing)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_of_sockets)
 
 
 def _parse(url: str) -> dict[str, Any]:

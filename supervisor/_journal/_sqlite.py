@@ -1,69 +1,171 @@
-"""The journal as a SQLite file.
+"""The journal as a SQLite file, with its latest commits in a write-ahead log beside it.
 
-A runner is alive while it holds the lock on an empty file of its own beside the journal. The system drops
-that lock when the process dies, so a takeover needs no lease to run out.
+A runner names itself in the table `runners`, and has that row folded into the file at once. The row goes
+when the runner closes, or when a process that has the log finds it dead. So a file that names a runner
+and has no log was parted from its log, and may lack the latest steps.
 """
 
 import contextlib
-import glob
 import os
-import re
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .._errors import JournalError, NoJournal
-from ._store import SCHEMA, VERSION, Rows
+from .._log import warn
+from ._connections import connect, in_use
+from ._lock_files import LockFiles
+from ._store import TABLES, VERSION, Rows, Snapshot, create_tables, migrate, refusal_to_migrate
 
 APPLICATION_ID = 0x43524348  # "CRCH"
 _PATIENCE = 60  # Seconds to wait for another process's transaction.
+_FOLDING_PATIENCE = 0.05  # Seconds to wait for other processes to leave the log, at one try.
+_FOLDING_PAUSE = 0.15  # Seconds after a try that failed.
 _CHECKED = 32_000_000  # A file up to this size is read whole when it is opened. Reading more would be slow.
 
 _T = TypeVar("_T")
 
 
-class SQLite:
-    for_update = ""  # A write transaction locks the whole file.
+class _File:
+    """What a writer and a reader have in common."""
 
-    def __init__(self, path: str, *, create: bool) -> None:
-        self.name, self._inodes = f"the journal {path}", None
-        self._own: tuple[Path, sqlite3.Connection] | None = None
-        try:
+    for_update = ""
+    for_update_if_free = ""
+    clock = "((julianday('now') - 2440587.5) * 86400)"
+    stamp = "(SELECT coalesce(max(stamp), 0) + 1 FROM changes)"
+
+    _db: sqlite3.Connection
+
+    def __init__(self, path: str) -> None:
+        self.name = f"the journal {path}"
+        with self._opening():
             self._path = Path(path).expanduser().resolve()
-            self._log = Path(f"{self._path}-wal")
-            if not self._path.exists():  # Closing a descriptor would drop this process's locks on the file.
-                if not create:
-                    raise NoJournal(f"there is no journal at {path}; check the path")
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                with contextlib.suppress(FileExistsError):
-                    os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-            # Closing a writer folds any log into the file, which must not befall one that is refused.
-            self._db = _connect(self._path, _PATIENCE, "ro" if self._log.exists() else "rw")
-            with contextlib.closing(self._db):
-                is_new = self.transact(self._is_new, write=False)
-            self._db = _connect(self._path, _PATIENCE)
+        self._log = Path(f"{self._path}-wal")
+        self._lock_files = LockFiles(self._path)
+
+    def transact(self, work: Callable[[], _T], *, write: bool) -> _T:
+        try:
+            with in_use(), self._db:
+                self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                return work()
+        except (sqlite3.Error, OSError) as error:
+            raise self._failure(error) from None
+
+    def execute(self, sql: str, values: Sequence[Any] = ()) -> Rows:
+        return self._db.execute(sql, values).fetchall()
+
+    def define(self, sql: str) -> None:
+        self.execute(sql.format(serial="INTEGER PRIMARY KEY AUTOINCREMENT", bytes="BLOB"))
+
+    def format(self) -> int:
+        return self.execute("PRAGMA user_version")[0][0]
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.execute(f"SELECT {self.stamp}")[0][0])
+
+    def living(self, runners: Collection[str]) -> set[str]:
+        return set(filter(self._lock_files.is_alive, runners))
+
+    def announce(self, runner: str) -> None:
+        pass
+
+    def erase_deleted(self) -> None:
+        pass
+
+    def tidy(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        with contextlib.suppress(sqlite3.Error), in_use():
+            self._db.close()
+
+    @contextlib.contextmanager
+    def _opening(self) -> Generator[None]:
+        try:
+            with in_use():
+                yield
         except (OSError, ValueError, RuntimeError, sqlite3.Error) as error:
             raise JournalError(
                 f"cannot open {self.name}: {error}; check the path and its permissions"
             ) from None
+
+    def _checked_format(self) -> int:
+        """0 for an empty file. Refuses what is not that or a whole journal that this release can read."""
+        ((owner,),) = self.execute("PRAGMA application_id")
+        version = self.format()
+        tables = {name for (name,) in self.execute("SELECT name FROM sqlite_master")}
+        size = self._path.stat().st_size
+        if not (owner or version or tables) and size != 1:  # SQLite ignores a lone byte.
+            return 0
+        if owner != APPLICATION_ID:
+            raise self._foreign()
+        if version > VERSION:
+            raise JournalError(
+                f"{self.name} has format {version}, and this creche reads {VERSION}; upgrade it"
+            )
+        if version not in TABLES or not tables >= TABLES[version]:
+            raise JournalError(f"{self.name} is damaged: it lacks a table; restore it from a backup")
+        if size <= _CHECKED:
+            ((checked,),) = self.execute("PRAGMA quick_check(1)")
+            if checked != "ok":
+                raise self._damaged(" ".join(checked.split()))
+        return version
+
+    def _failure(self, error: Exception) -> JournalError:
+        code = getattr(error, "sqlite_errorname", "")
+        if code == "SQLITE_NOTADB":
+            return self._foreign()
+        if code.startswith("SQLITE_CORRUPT"):
+            return self._damaged(str(error))
+        return JournalError(
+            f"cannot use {self.name} ({error}). No tool has run unrecorded. "
+            "Check the disk's free space and the file's permissions, then run again to resume"
+        )
+
+    def _missing(self) -> NoJournal:
+        return NoJournal(f"there is no journal at {self.name.removeprefix('the journal ')}; check the path")
+
+    def _foreign(self) -> JournalError:
+        return JournalError(f"{self.name} is not a creche journal; name another file")
+
+    def _damaged(self, how: str) -> JournalError:
+        return JournalError(f"{self.name} is damaged ({how}); restore it from a backup, or name another file")
+
+
+class SQLite(_File):
+    """Opened for writing. A journal that is refused is left as it was."""
+
+    def __init__(self, path: str, *, create: bool) -> None:
+        super().__init__(path)
+        self._inodes: tuple[int | None, int | None] | None = None
+        self._runner: str | None = None
+        self._fold_at: float | None = None
+        with self._opening():
+            if not self._path.exists():  # Closing a descriptor would drop this process's locks on the file.
+                self._create_file(create)
+            had_log = self._log.exists()
+            # Closing a writer folds any log into the file, which must not befall one that is refused.
+            self._db = connect(self._path, _PATIENCE, "mode=ro" if had_log else "mode=rw")
+            with contextlib.closing(self._db):
+                version = self.transact(self._checked_format, write=False)
+                if version == VERSION and not had_log:
+                    self.transact(self._warn_if_log_is_lost, write=False)
+            self._db = connect(self._path, _PATIENCE)
         try:
-            self._use_wal()
-            if is_new:
-                self.transact(self._create, write=True)
+            with in_use():
+                self._use_wal()
+            self.transact(lambda: self.execute("PRAGMA secure_delete = ON"), write=False)
+            if version < VERSION:
+                self.transact(self._upgrade, write=True)
             self._inodes = self.transact(self._open_files, write=False)
         except BaseException:
-            self._db.close()
+            super().close()
             raise
 
     def transact(self, work: Callable[[], _T], *, write: bool) -> _T:
-        try:
-            with self._db:
-                self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                answer = work()
-        except (sqlite3.Error, OSError) as error:
-            raise self._failure(error) from None
+        answer = super().transact(work, write=write)
         if write and self._inodes and self._inodes != (_inode(self._path), _inode(self._log)):
             raise JournalError(  # SQLite would go on writing to a file that nobody can open.
                 f"{self.name}, or its -wal file, was moved or deleted while in use. No tool has run "
@@ -71,67 +173,44 @@ class SQLite:
             )
         return answer
 
-    def execute(self, sql: str, values: Sequence[Any] = ()) -> Rows:
-        return self._db.execute(sql, values).fetchall()
-
     def announce(self, runner: str) -> None:
-        if self._own is None:  # Inside a write transaction, so nobody sweeps a file before it is locked.
-            for old in self._path.parent.glob(f"{glob.escape(self._path.name)}-runner-*"):
-                if _RUNNER.fullmatch(name := old.name.rpartition("-")[2]) and not self.is_alive(name):
-                    old.unlink(missing_ok=True)
-            path = self._lock_file(runner)
-            path.touch(self._path.stat().st_mode & 0o666)
-            lock = _connect(path, 5)
-            lock.execute("PRAGMA journal_mode = OFF")
-            lock.execute("BEGIN EXCLUSIVE")
-            self._own = path, lock
+        def work() -> None:
+            self._lock_files.sweep()
+            self._lock_files.hold(runner)
+            self._strike_off(self._departed())
+            self.execute("INSERT INTO runners VALUES (?) ON CONFLICT DO NOTHING", [runner])
 
-    def is_alive(self, runner: str) -> bool:
-        if not _RUNNER.fullmatch(runner):
-            return False
-        try:
-            with contextlib.closing(_connect(self._lock_file(runner), 0)) as lock:
-                lock.execute("PRAGMA schema_version")
-        except sqlite3.OperationalError as error:
-            return error.sqlite_errorname == "SQLITE_BUSY" or self._lock_file(runner).exists()
-        return False
+        if self._runner is None:
+            self.transact(work, write=True)
+            self._runner = runner
+            self._fold_at = 0
+            self.tidy()
+
+    def erase_deleted(self) -> None:
+        """SQLite has zeroed them in new copies of their pages. The old copies go when the log is folded."""
+        self._fold_at = self._fold_at or 0
+
+    def tidy(self) -> bool:
+        if self._fold_at is not None and time.monotonic() >= self._fold_at:
+            self._fold_at = None if self._fold_log() else time.monotonic() + _FOLDING_PAUSE
+        return self._fold_at is None
 
     def close(self) -> None:
-        with contextlib.suppress(sqlite3.Error, OSError):
-            self._db.close()
-            if self._own:
-                self._own[1].close()
-                self._own[0].unlink(missing_ok=True)
+        with contextlib.suppress(JournalError):
+            if departed := self.transact(lambda: self._departed(self._runner), write=False):
+                self.transact(lambda: self._strike_off(departed), write=True)
+        if self._fold_at is not None:
+            self._fold_log()
+        super().close()
+        with contextlib.suppress(sqlite3.Error, OSError), in_use():
+            self._lock_files.release()
 
-    def _lock_file(self, runner: str) -> Path:
-        return self._path.with_name(f"{self._path.name}-runner-{runner}")
-
-    def _open_files(self) -> tuple[int | None, int | None]:
-        self.execute("PRAGMA schema_version")  # The first read opens the log.
-        return _inode(self._path), _inode(self._log)
-
-    def _is_new(self) -> bool:
-        """Refuses what is not an empty file or a journal of this version, before anything is written."""
-        ((owner,),), ((version,),) = (
-            self.execute("PRAGMA application_id"),
-            self.execute("PRAGMA user_version"),
-        )
-        tables = {name for (name,) in self.execute("SELECT name FROM sqlite_master")}
-        if not (owner or version or tables) and self._path.stat().st_size != 1:  # SQLite ignores a lone byte.
-            return True
-        if owner != APPLICATION_ID:
-            raise JournalError(f"{self.name} is not a creche journal; name another file")
-        if version > VERSION:
-            raise JournalError(
-                f"{self.name} has format {version}, and this creche reads {VERSION}; upgrade it"
-            )
-        if not tables >= {"sessions", "entries", "posts"}:
-            raise JournalError(f"{self.name} is damaged: it lacks a table; restore it from a backup")
-        if self._path.stat().st_size <= _CHECKED:
-            ((checked,),) = self.execute("PRAGMA quick_check(1)")
-            if checked != "ok":
-                raise self._damaged(" ".join(checked.split()))
-        return False
+    def _create_file(self, may_create: bool) -> None:
+        if not may_create:
+            raise self._missing()
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
     def _use_wal(self) -> None:
         deadline = time.monotonic() + _PATIENCE
@@ -145,34 +224,102 @@ class SQLite:
                     raise self._failure(error) from None
                 time.sleep(0.01)
 
-    def _create(self) -> None:
-        if self._is_new():  # Another process may have got there first.
-            for statement in SCHEMA:
-                self.execute(statement.format(serial="INTEGER PRIMARY KEY AUTOINCREMENT"))
-            self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            self.execute(f"PRAGMA user_version = {VERSION}")
+    def _upgrade(self) -> None:
+        version = self.format()  # Another process may have got here first.
+        if version >= VERSION:
+            return
+        if version == 0:
+            create_tables(self)
+        elif self.living(self._lock_files.runners()):
+            raise refusal_to_migrate(self)
+        else:
+            migrate(self)
+        self.define("CREATE TABLE runners (id TEXT PRIMARY KEY)")
+        self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        self.execute(f"PRAGMA user_version = {VERSION}")
 
-    def _failure(self, error: Exception) -> JournalError:
-        code = getattr(error, "sqlite_errorname", "")
-        if code == "SQLITE_NOTADB":
-            return JournalError(f"{self.name} is not a creche journal; name another file")
-        if code.startswith("SQLITE_CORRUPT"):
-            return self._damaged(str(error))
-        return JournalError(
-            f"cannot use {self.name} ({error}). No tool has run unrecorded. "
-            "Check the disk's free space and the file's permissions, then run again to resume"
-        )
+    def _open_files(self) -> tuple[int | None, int | None]:
+        self.execute("PRAGMA schema_version")  # The first read opens the log.
+        return _inode(self._path), _inode(self._log)
 
-    def _damaged(self, how: str) -> JournalError:
-        return JournalError(f"{self.name} is damaged ({how}); restore it from a backup, or name another file")
+    def _warn_if_log_is_lost(self) -> None:
+        if self._departed():
+            warn(
+                "journal.log_missing",
+                journal=str(self._path),
+                problem="it was in use when it was copied or its process died, and its -wal file is missing",
+                effect="its latest steps may be lost, and their tools may run again",
+                remedy="unless this is a backup that you mean to restore, stop, and copy the -wal file too",
+            )
+
+    def _departed(self, leaving: str | None = None) -> list[str]:
+        """The runners that the journal names, and that are dead or `leaving`."""
+        named = [runner for (runner,) in self.execute("SELECT id FROM runners")]
+        return [runner for runner in named if runner == leaving or not self._lock_files.is_alive(runner)]
+
+    def _strike_off(self, runners: Sequence[str]) -> None:
+        for runner in runners:
+            self.execute("DELETE FROM runners WHERE id = ?", [runner])
+
+    def _fold_log(self) -> bool:
+        """Move all of the log into the file, and empty it. Returns whether that could be done now."""
+        try:
+            with in_use():
+                self.execute(f"PRAGMA busy_timeout = {_FOLDING_PATIENCE * 1000:.0f}")
+                try:
+                    ((is_held_up, _, _),) = self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                finally:
+                    self.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000}")
+        except sqlite3.Error:
+            return False
+        return not is_held_up
 
 
-_RUNNER = re.compile("[0-9a-f]{16}")
+class ReadOnlySQLite(_File):
+    """Opened for reading, in whichever format it has.
 
+    SQLite reads a journal through its log, and makes one if there is none. Where it may not, the file is
+    read as one that cannot change, and opened again if it has.
+    """
 
-def _connect(path: Path, timeout: float, mode: str = "rw") -> sqlite3.Connection:
-    uri = f"{path.as_uri()}?mode={mode}"
-    return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._frozen_as: tuple[int, bool] | None = None
+        with self._opening():
+            if not self._path.exists():
+                raise self._missing()
+            self._connect()
+        try:
+            if self.transact(self._checked_format, write=False) == 0:
+                raise self._missing()
+        except BaseException:
+            self.close()
+            raise
+
+    def transact(self, work: Callable[[], _T], *, write: bool) -> _T:
+        if write:
+            raise JournalError(f"{self.name} was opened only for reading")
+        if self._frozen_as is not None:
+            with self._opening():
+                if self._frozen_as != self._state():
+                    self._db.close()
+                    self._connect()
+        return super().transact(work, write=False)
+
+    def _connect(self) -> None:
+        self._frozen_as = None
+        if self._log.exists():
+            options = "mode=ro"
+        elif os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK):
+            options = "mode=rw"  # Only such a connection removes the log that it made.
+        else:
+            options = "immutable=1"
+            self._frozen_as = self._state()
+        self._db = connect(self._path, _PATIENCE, options)
+        self._db.execute("PRAGMA query_only = ON")
+
+    def _state(self) -> tuple[int, bool]:
+        return self._path.stat().st_mtime_ns, self._log.exists()
 
 
 def _inode(path: Path) -> int | None:

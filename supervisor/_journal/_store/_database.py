@@ -1,0 +1,110 @@
+"""What the store asks of a database, and statements over many rows at once.
+
+A statement is a round trip to PostgreSQL, and in SQLite a wait for Python's global lock. So many rows go
+in one statement.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+Rows = Sequence[tuple[Any, ...]]
+
+_MOST_ROWS = 256
+
+_T = TypeVar("_T")
+
+
+class Snapshot(NamedTuple):
+    """Which write transactions a reader sees: those stamped below `next`, but for the `pending`."""
+
+    next: int
+    pending: Sequence[int] = ()
+    connection: int = 0
+    """Stamps that were seen over different connections cannot be compared."""
+
+
+class Database(Protocol):
+    """What differs between the two databases."""
+
+    name: str
+    """For messages, so it holds no password."""
+    for_update: str
+    """The end of a SELECT that locks its rows. It is empty where a write transaction locks everything."""
+    for_update_if_free: str
+    """The same, passing over rows that another transaction has locked."""
+    clock: str
+    """SQL for the seconds since 1970, by a clock that all the journal's processes share."""
+    stamp: str
+    """SQL for a number that is this write transaction's alone."""
+
+    def transact(self, work: Callable[[], _T], *, write: bool) -> _T:
+        """Call `work` in one transaction, perhaps more than once. Raises `JournalError`."""
+        ...
+
+    # Inside a transaction.
+
+    def execute(self, sql: str, values: Sequence[Any] = ()) -> Rows:
+        """Run a statement whose placeholders are question marks."""
+        ...
+
+    def define(self, sql: str) -> None:
+        """Run a statement of the schema, in which `{serial}` and `{bytes}` stand for types."""
+
+    def format(self) -> int: ...
+
+    def snapshot(self) -> Snapshot: ...
+
+    def living(self, runners: Collection[str]) -> set[str]: ...
+
+    # Outside any.
+
+    def announce(self, runner: str) -> None:
+        """Have `runner` count as alive until this closes or the process dies. Raises `JournalError`."""
+
+    def erase_deleted(self) -> None:
+        """Have `tidy` remove what is left of deleted rows."""
+
+    def tidy(self) -> bool:
+        """Do what housekeeping is owed. Returns false if other processes held it up: call it again soon."""
+        ...
+
+    def close(self) -> None: ...
+
+
+def placeholders(values: Collection[Any]) -> str:
+    """For `IN (...)`. With no values it is one that no row can match."""
+    return ", ".join("?" * len(values)) if values else "NULL"
+
+
+def execute_in(db: Database, sql: str, keys: Iterable[Any], first: Sequence[Any] = ()) -> Rows:
+    """Run `sql` with `keys` in place of its braces. `first` is for any placeholders before those."""
+    rows: list[tuple[Any, ...]] = []
+    for part in _in_parts(list(keys)):
+        rows += db.execute(sql.format(placeholders(part)), (*first, *part))
+    return rows
+
+
+def insert(db: Database, into: str, rows: Rows, on_conflict: str = "DO NOTHING") -> None:
+    for part in _in_parts(rows):
+        values = ", ".join([f"({placeholders(part[0])})"] * len(part))
+        sql = f"INSERT INTO {into} VALUES {values} ON CONFLICT {on_conflict}"
+        db.execute(sql, list(itertools.chain.from_iterable(part)))
+
+
+def distinct(db: Database, column: str, where: str, values: Sequence[Any] = ()) -> list[Any]:
+    """The values of an indexed column of `sessions`, in order, at one seek for each."""
+    lowest = f"SELECT min({column}) FROM sessions WHERE {where}"
+    sql = f"""WITH RECURSIVE found (value) AS (
+            {lowest} UNION ALL SELECT ({lowest} AND {column} > value) FROM found WHERE value IS NOT NULL)
+        SELECT value FROM found WHERE value IS NOT NULL"""
+    return [value for (value,) in db.execute(sql, (*values, *values))]
+
+
+def _in_parts(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    """Their lengths are powers of two, so that SQLite has few statements to compile and keep."""
+    start = 0
+    while start < len(items):
+        size = min(_MOST_ROWS, 1 << ((len(items) - start).bit_length() - 1))
+        yield items[start : start + size]
+        start += size

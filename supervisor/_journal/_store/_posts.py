@@ -1,0 +1,93 @@
+"""Storing posts, and what each does to the index."""
+
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from ..._errors import JournalError, UnknownSession
+from ..._record import NOW, Record, listing_of
+from ..._record import entries as e
+from ._blobs import store_blobs
+from ._database import insert
+from ._edit import Edit
+from ._encoding import Encoded, encode
+from ._rows import Row, key_of
+
+
+class NewPost(NamedTuple):
+    id: str
+    entry: e.Post
+    encoded: Encoded
+    at: float
+    key: str
+    """Every post has one, so that a transaction that is repeated stores it once."""
+
+    @classmethod
+    def of(cls, id: str, entry: e.Post, at: float) -> Self:
+        """Raises `ConfigError` for an entry that cannot be stored."""
+        key = e.key_of(entry)
+        return cls(id, entry, encode(entry, at), at, secrets.token_hex(8) if key is None else key_of(key))
+
+
+def post(edit: Edit, posts: Sequence[NewPost]) -> list[e.Post | Exception]:
+    """Answers each post with itself, or with the earlier one that stands."""
+    openings = {each.id: each.at for each in posts if isinstance(each.entry, e.Opened)}
+    edit.lock((each.id for each in posts), create=openings)
+    return add_posts(edit, posts)
+
+
+def add_posts(edit: Edit, posts: Sequence[NewPost]) -> list[e.Post | Exception]:
+    """As `post`, for sessions that the edit has locked."""
+    answers: list[e.Post | Exception] = []
+    new: dict[tuple[str, str], NewPost] = {}
+    stale: dict[str, Row] = {}
+    for each in posts:
+        row = edit.rows.get(each.id)
+        if row is None or not (row.is_session or isinstance(each.entry, e.Opened)):
+            answers.append(UnknownSession(each.id))
+        elif twin := new.get((each.id, each.key)):
+            answers.append(twin.entry)
+        elif earlier := _earlier(edit, row, each):
+            answers.append(earlier)
+        else:
+            new[each.id, each.key] = each
+            answers.append(each.entry)
+            stale.update((it.id, it) for it in _index(edit, row, each.entry))
+    rows = [(each.id, each.key, each.encoded.text, each.at) for each in new.values()]
+    insert(edit.db, "posts (session, key, entry, at)", rows)
+    store_blobs(edit.db, ((each.id, each.encoded.files) for each in new.values() if each.encoded.files))
+    edit.relist(stale.values())
+    return answers
+
+
+def _earlier(edit: Edit, row: Row, new: NewPost) -> e.Post | JournalError | None:
+    """The stored post that has the key of a new one."""
+    if not row.is_session:
+        return None
+    if isinstance(new.entry, e.Opened):  # A runner writes its own as an entry, and makes no post.
+        sql = "SELECT entry FROM entries WHERE session = ? AND seq = 0"
+        for (text,) in edit.db.execute(sql, [row.id]):
+            return edit.records.read_post(row.id, text)
+    for (text,) in edit.db.execute(
+        "SELECT entry FROM posts WHERE session = ? AND key = ?", (row.id, new.key)
+    ):
+        return edit.records.read_post(row.id, text)
+    return None
+
+
+def _index(edit: Edit, row: Row, entry: e.Post) -> list[Row]:
+    """Note a new post in the index. Returns the rows whose listings it may have changed besides."""
+    if isinstance(entry, e.Opened):
+        record = Record(row.id)
+        record.apply(entry)
+        listing = listing_of(record)
+        row.set_listing(listing)
+        row.make_due_by(listing.due, row.created)
+    edit.touch(row)
+    if not e.may_wake(entry):
+        return []
+    lineage = edit.lineage(row)
+    lineage[-1].make_due_by(NOW, edit.now)
+    if isinstance(entry, e.Mailed):  # It makes a session that was moved on by hand a supervisor's to run.
+        return [] if row.adoptable else [row]
+    return [each for each in lineage if each.status == "waiting"]  # It may have ended one of their waits.

@@ -1,0 +1,140 @@
+"""Reading sessions and their index. Every method runs inside a transaction.
+
+Each index that serves a listing begins with the filter and then the status. So a page is the best few of
+each status, merged, and costs the same however many sessions there are.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from ....agents._base import clean
+from ..._errors import JournalError
+from ..._record import STATUSES, SessionInfo
+from .._interface import Filter, Line, Stored
+from ._database import Database, placeholders
+from ._records import Records
+from ._rows import Row, key_of, read_rows
+from ._runners import Runners
+
+Condition = tuple[str, Sequence[Any]]
+"""SQL, and the values for its placeholders."""
+
+_LAST_TEXT = "\U0010ffff" * 2
+
+
+class Reader:
+    def __init__(self, db: Database, records: Records, runners: Runners) -> None:
+        self._db = db
+        self._records = records
+        self._runners = runners
+
+    def read(self, ids: Sequence[str]) -> Sequence[Stored | JournalError | None]:
+        rows = self._sessions(ids)
+        orphans = self._runners.orphans(rows.values())
+        found: dict[str, Stored | JournalError] = {}
+        for id, loaded in self._records.load(
+            {id: row.incarnation for id, row in rows.items()}, keep=True
+        ).items():
+            if isinstance(loaded, JournalError):
+                found[id] = loaded
+            elif (record := loaded.with_posts()).opened:
+                found[id] = Stored(
+                    record, rows[id].claimant is not None and id not in orphans, rows[id].version
+                )
+        return [found.get(id) for id in ids]
+
+    def history(self, id: str, after: int) -> Sequence[Line] | None:
+        return self._records.history(id, after) if self._sessions([id]) else None
+
+    def infos(self, ids: Sequence[str]) -> Sequence[SessionInfo | None]:
+        rows = self._sessions(ids)
+        orphans = self._runners.orphans(rows.values())
+        return [rows[id].info(is_orphan=id in orphans) if id in rows else None for id in ids]
+
+    def page(
+        self, filter: Filter, after: str | None, limit: int, newest_first: bool
+    ) -> Sequence[SessionInfo]:
+        conditions = _conditions(filter)
+        if newest_first and after is not None:
+            if (last := self._sessions([after]).get(after)) is None:
+                return []
+            conditions.append(("(created, incarnation) < (?, ?)", (last.created, last.incarnation)))
+        elif after is not None:
+            conditions.append(("id > ?", [after]))
+        columns = "created, incarnation, id" if newest_first else "id"
+        order = "created DESC, incarnation DESC" if newest_first else "id"
+        keys: list[tuple[Any, ...]] = []
+        for status, of_status in self._statuses():
+            if filter.status in (None, status):
+                where, values = _all_of([of_status, *conditions])
+                sql = f"SELECT {columns} FROM sessions WHERE {where} ORDER BY {order} LIMIT ?"
+                keys += self._db.execute(sql, (*values, limit))
+        ids = [key[-1] for key in sorted(keys, reverse=newest_first)[:limit]]
+        return [info for info in self.infos(ids) if info]
+
+    def counts(self, agent: str | None, group: str | None) -> dict[str, int]:
+        conditions = _conditions(Filter(agent=agent, group=group))
+        counts = collections.Counter[str]()
+        for status, of_status in self._statuses():
+            where, values = _all_of([of_status, *conditions])
+            ((count,),) = self._db.execute(f"SELECT count(*) FROM sessions WHERE {where}", values)
+            counts[status] += count
+        return +counts
+
+    def asking(self, after: str | None, limit: int) -> Sequence[str]:
+        orphaned, values = self._orphaned()
+        conditions: list[Condition] = [
+            (f"asking_since IS NOT NULL AND (claimant IS NULL OR {orphaned})", values)
+        ]
+        last = None if after is None else self._sessions([after]).get(after)
+        if last and last.asking_since is not None:
+            conditions.append(("(asking_since, id) > (?, ?)", (last.asking_since, last.id)))
+        where, values = _all_of(conditions)
+        sql = f"SELECT id FROM sessions WHERE {where} ORDER BY asking_since, id LIMIT ?"
+        return [id for (id,) in self._db.execute(sql, (*values, limit))]
+
+    def _sessions(self, ids: Sequence[str]) -> dict[str, Row]:
+        return {id: row for id, row in read_rows(self._db, ids).items() if row.is_session}
+
+    def _statuses(self) -> list[tuple[str, Condition]]:
+        """Each status that is shown, and which rows have it. Two kinds of row are shown as suspended."""
+        statuses: list[tuple[str, Condition]] = [
+            (status, ("status = ?", [status])) for status in STATUSES if status != "running"
+        ]
+        orphaned, values = self._orphaned()
+        statuses.append(("running", (f"status = 'running' AND NOT {orphaned}", values)))
+        if values:
+            statuses.append(("suspended", (f"status = 'running' AND {orphaned}", values)))
+        return statuses
+
+    def _orphaned(self) -> Condition:
+        dead = self._runners.dead()
+        return (f"claimant IN ({placeholders(dead)})" if dead else "(1 = 0)"), dead
+
+
+def _conditions(filter: Filter) -> list[Condition]:
+    """All of a filter but its status."""
+    conditions: list[Condition] = []
+    if filter.agent is not None:
+        # A group or a parent has fewer sessions than an agent, so its index is the one to use.
+        column = "agent" if filter.group is None and filter.parent is None else "agent || ''"
+        conditions.append((f"{column} = ?", [key_of(filter.agent)]))
+    if filter.group is not None:
+        conditions.append(("group_name = ? AND group_name <> ''", [key_of(filter.group)]))
+    if filter.reason is not None:
+        conditions.append(("reason = ?", [clean(filter.reason)]))
+    if filter.parent is not None:
+        conditions.append(("parent = ?", [clean(filter.parent)]))
+    if filter.prefix:
+        prefix = clean(filter.prefix)
+        conditions.append(("id >= ? AND id <= ?", (prefix, prefix + _LAST_TEXT)))
+    if filter.created_before is not None:
+        conditions.append(("created < ?", [filter.created_before]))
+    if filter.created_after is not None:
+        conditions.append(("created > ?", [filter.created_after]))
+    return conditions
+
+
+def _all_of(conditions: Sequence[Condition]) -> Condition:
+    return " AND ".join(sql for sql, _ in conditions), [value for _, values in conditions for value in values]

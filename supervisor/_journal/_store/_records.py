@@ -1,0 +1,207 @@
+"""Reading records: folding a session's entries, and remembering the long ones.
+
+Entries are only ever appended. So a folded record stays right for as long as its session is not forgotten,
+whichever process has written since, and needs only the entries that follow it.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ..._errors import JournalError
+from ..._record import Listing, Record, listing_of, open_children
+from ..._record import entries as e
+from .._interface import Line
+from ._blobs import fetch_blob
+from ._database import Database, execute_in
+from ._encoding import decode, decode_post, with_files
+
+_SHORTEST_KEPT = 16  # Entries. A shorter record is quick to fold again.
+_MOST_KEPT = 32_000_000  # Bytes of entries and attachments.
+_UNREADABLE = (ValueError, KeyError, TypeError, IndexError)
+
+
+class Posted(NamedTuple):
+    """A post that no runner has taken."""
+
+    number: int
+    entry: e.Post
+    text: str
+    at: float | None
+
+
+class Loaded(NamedTuple):
+    record: Record
+    """It is the caller's own, and has none of the posts."""
+    length: int
+    posts: Sequence[Posted]
+
+    def with_posts(self) -> Record:
+        for posted in self.posts:
+            self.record.apply(posted.entry)
+        return self.record
+
+
+class _Folded(Struct):
+    record: Record
+    incarnation: int | None
+    length: int = 0
+    size: int = 0
+
+
+class Records:
+    """Every method runs inside a transaction. A damaged session is an error, and harms no other."""
+
+    def __init__(self, db: Database, max_kept: int, *, has_times: bool = True) -> None:
+        self._db = db
+        self._at = "at" if has_times else "NULL"
+        self._kept = collections.OrderedDict[str, _Folded]()
+        self._kept_size = 0
+        self._max_kept = max_kept
+
+    def load(self, incarnations: Mapping[str, int | None], *, keep: bool) -> dict[str, Loaded | JournalError]:
+        """The records of sessions, given by id with their rows' incarnations, where those are known.
+
+        Pass `keep` only if the transaction has added no entries, since it may yet be rolled back.
+        """
+        folded = {id: self._recall(id, incarnation) for id, incarnation in incarnations.items()}
+        tails = self._tails(folded)
+        fetch = self._fetcher()
+        posts = self.untaken(folded, fetch)
+        loaded: dict[str, Loaded | JournalError] = {}
+        for id, each in folded.items():
+            its_posts = posts.get(id, ())
+            if error := self._fold(each, sorted(tails.get(id, ())), fetch):
+                loaded[id] = error
+            elif isinstance(its_posts, JournalError):
+                loaded[id] = its_posts
+            else:
+                loaded[id] = Loaded(each.record, each.length, its_posts)
+                if keep:
+                    self._keep(each)
+        return loaded
+
+    def listings(
+        self, incarnations: Mapping[str, int | None], claimed: Collection[str]
+    ) -> dict[str, Listing]:
+        """What the stored records add up to, with their posts. The damaged and the unopened are left out."""
+        records: dict[str, Record] = {}
+        asked = set[str]()
+        level = incarnations
+        while level:
+            asked.update(level)
+            loaded = self.load(level, keep=False).values()
+            found = [each.with_posts() for each in loaded if isinstance(each, Loaded)]
+            records.update((record.id, record) for record in found if record.opened)
+            level = {id: None for record in found for id in open_children(record) if id not in asked}
+        return {
+            id: listing_of(records[id], claimed=id in claimed, below=records)
+            for id in incarnations
+            if id in records
+        }
+
+    def untaken(
+        self, ids: Iterable[str], fetch: Callable[[str], bytes] | None = None
+    ) -> dict[str, list[Posted] | JournalError]:
+        """The posts of those sessions that have any, in the order that they were made."""
+        sql = f"SELECT number, session, entry, {self._at} FROM posts WHERE taken = 0 AND session IN ({{}})"
+        fetch = fetch or self._fetcher()
+        posts: dict[str, list[Posted]] = {}
+        damaged: dict[str, JournalError] = {}
+        for number, id, text, at in sorted(execute_in(self._db, sql, ids)):
+            try:
+                entry = with_files(decode_post(text), text, fetch)
+            except _UNREADABLE as error:
+                damaged[id] = self._damaged(id, "a post", error)
+            else:
+                posts.setdefault(id, []).append(Posted(number, entry, text, at))
+        return {**posts, **damaged}
+
+    def read_post(self, id: str, text: str) -> e.Post | JournalError:
+        try:
+            return with_files(decode_post(text), text, self._fetcher())
+        except _UNREADABLE as error:
+            return self._damaged(id, "a post", error)
+
+    def history(self, id: str, after: int) -> list[Line]:
+        """Raises `JournalError` if it is damaged."""
+        sql = f"SELECT seq, entry, {self._at} FROM entries WHERE session = ? AND seq > ? ORDER BY seq"
+        fetch = self._fetcher()
+        lines: list[Line] = []
+        for number, (seq, text, at) in enumerate(self._db.execute(sql, (id, after)), max(after + 1, 0)):
+            try:
+                lines.append(Line(number, at, _read_entry(number, seq, text, fetch)))
+            except _UNREADABLE as error:
+                raise self._damaged(id, f"entry {number}", error) from None
+        posts = self.untaken([id], fetch).get(id, [])
+        if isinstance(posts, JournalError):
+            raise posts
+        return lines + [Line(None, posted.at, posted.entry) for posted in posts]
+
+    def drop(self, id: str) -> None:
+        if folded := self._kept.pop(id, None):
+            self._kept_size -= folded.size
+
+    def _recall(self, id: str, incarnation: int | None) -> _Folded:
+        kept = self._kept.get(id)
+        if kept is None or kept.incarnation != incarnation:
+            return _Folded(Record(id), incarnation)
+        return _Folded(kept.record.copy(), incarnation, kept.length, kept.size)
+
+    def _keep(self, folded: _Folded) -> None:
+        id = folded.record.id
+        self.drop(id)
+        if folded.incarnation is None or folded.length < _SHORTEST_KEPT:
+            return
+        self._kept[id] = _Folded(folded.record.copy(), folded.incarnation, folded.length, folded.size)
+        self._kept_size += folded.size
+        while len(self._kept) > 1 and (len(self._kept) > self._max_kept or self._kept_size > _MOST_KEPT):
+            self.drop(next(iter(self._kept)))
+
+    def _tails(self, folded: Mapping[str, _Folded]) -> dict[str, list[tuple[int, str]]]:
+        """The numbers and texts of the entries that these records lack."""
+        ids_by_length = collections.defaultdict[int, list[str]](list)
+        for id, each in folded.items():
+            ids_by_length[each.length].append(id)
+        sql = "SELECT session, seq, entry FROM entries WHERE seq >= ? AND session IN ({})"
+        tails: dict[str, list[tuple[int, str]]] = {}
+        for length, ids in ids_by_length.items():
+            for id, seq, text in execute_in(self._db, sql, ids, [length]):
+                tails.setdefault(id, []).append((seq, text))
+        return tails
+
+    def _fold(
+        self, folded: _Folded, tail: Iterable[tuple[int, str]], fetch: Callable[[str], bytes]
+    ) -> JournalError | None:
+        def fetch_and_count(digest: str) -> bytes:
+            data = fetch(digest)
+            folded.size += len(data)
+            return data
+
+        for seq, text in tail:
+            try:
+                folded.record.apply(_read_entry(folded.length, seq, text, fetch_and_count))
+            except _UNREADABLE as error:
+                return self._damaged(folded.record.id, f"entry {folded.length}", error)
+            folded.length += 1
+            folded.size += len(text)
+        return None
+
+    def _fetcher(self) -> Callable[[str], bytes]:
+        """It reads a blob once, however many of the sessions being loaded refer to it."""
+        return functools.cache(functools.partial(fetch_blob, self._db))
+
+    def _damaged(self, id: str, where: str, error: Exception) -> JournalError:
+        return JournalError(
+            f"{self._db.name} is damaged at {where} of session {id!r} ({error}); "
+            "restore it from a backup, or forget that session"
+        )
+
+
+def _read_entry(expected: int, seq: int, text: str, fetch: Callable[[str], bytes]) -> e.Entry:
+    if seq != expected:
+        raise ValueError("it is missing")
+    return with_files(decode(text), text, fetch)

@@ -1,0 +1,65 @@
+"""The tables of format 2. docs/journal-format.md explains them, and `Row` the columns of `sessions`."""
+
+from ._database import Database
+
+VERSION = 2
+
+TABLES = {
+    1: {"sessions", "entries", "posts"},
+    2: {"sessions", "entries", "posts", "runners", "blobs", "blob_refs", "changes", "shared"},
+}
+"""Those that a journal of each format must have."""
+
+_RECORDS = (
+    """CREATE TABLE entries (
+        session TEXT NOT NULL, seq INTEGER NOT NULL, entry TEXT NOT NULL, at DOUBLE PRECISION,
+        PRIMARY KEY (session, seq))""",
+    """CREATE TABLE posts (
+        number {serial}, session TEXT NOT NULL, key TEXT NOT NULL, entry TEXT NOT NULL,
+        taken INTEGER NOT NULL DEFAULT 0, at DOUBLE PRECISION, UNIQUE (session, key))""",
+    "CREATE INDEX posts_untaken ON posts (session) WHERE taken = 0",
+)
+
+# Every write of format 1 begins by reading `sessions.runner`. That column is now `claimant`, so a process
+# of the old release that still has the journal open can change nothing.
+NEW_TABLES = (
+    """CREATE TABLE sessions (
+        id TEXT PRIMARY KEY, incarnation BIGINT NOT NULL, version BIGINT NOT NULL,
+        created DOUBLE PRECISION NOT NULL, updated DOUBLE PRECISION NOT NULL,
+        status TEXT NOT NULL, reason TEXT, parent TEXT, agent TEXT NOT NULL, group_name TEXT NOT NULL,
+        queue TEXT NOT NULL, priority DOUBLE PRECISION NOT NULL, adoptable INTEGER NOT NULL,
+        due DOUBLE PRECISION, ready INTEGER, asking_since DOUBLE PRECISION,
+        claimant TEXT, released_by TEXT, abandoned INTEGER NOT NULL, details TEXT NOT NULL)""",
+    "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data {bytes} NOT NULL)",
+    "CREATE TABLE blob_refs (session TEXT NOT NULL, digest TEXT NOT NULL, PRIMARY KEY (session, digest))",
+    """CREATE TABLE changes (
+        stamp BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL, author TEXT NOT NULL,
+        changed {bytes} NOT NULL, written {bytes} NOT NULL)""",
+    "CREATE TABLE shared (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
+)
+
+NEW_INDEXES = (
+    "CREATE INDEX blob_refs_by_digest ON blob_refs (digest)",
+    "CREATE INDEX changes_by_stamp ON changes (stamp)",
+    "CREATE INDEX sessions_by_parent ON sessions (parent, status, id) WHERE parent IS NOT NULL",
+    "CREATE INDEX sessions_by_claimant ON sessions (claimant, adoptable) WHERE claimant IS NOT NULL",
+    # For listing.
+    "CREATE INDEX sessions_by_status ON sessions (status, id)",
+    "CREATE INDEX sessions_by_age ON sessions (status, created, incarnation)",
+    "CREATE INDEX sessions_of_agent ON sessions (agent, status, id)",
+    "CREATE INDEX sessions_of_agent_by_age ON sessions (agent, status, created, incarnation)",
+    "CREATE INDEX sessions_of_group ON sessions (group_name, status, id) WHERE group_name <> ''",
+    """CREATE INDEX sessions_of_group_by_age ON sessions (group_name, status, created, incarnation)
+        WHERE group_name <> ''""",
+    "CREATE INDEX sessions_asking ON sessions (asking_since, id) WHERE asking_since IS NOT NULL",
+    # For scheduling.
+    "CREATE INDEX sessions_later ON sessions (queue, agent, due) WHERE ready = 0",
+    """CREATE INDEX sessions_ready ON sessions (queue, agent, priority, group_name, due, incarnation)
+        WHERE ready = 1""",
+)
+
+
+def create_tables(db: Database) -> None:
+    """All but `runners`, which each database keeps in its own way."""
+    for statement in (*_RECORDS, *NEW_TABLES, *NEW_INDEXES):
+        db.define(statement)
