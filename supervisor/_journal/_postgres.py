@@ -149,10 +149,10 @@ class Postgres:
         if not self._is_read_only:
             self._runner = runner
 
-    def erase_deleted(self) -> None:
+    def erase_deleted(self, now: float) -> None:
         """The server's vacuum does that, in its own time."""
 
-    def tidy(self) -> bool:
+    def tidy(self, now: float) -> bool:
         return True
 
     def close(self) -> None:

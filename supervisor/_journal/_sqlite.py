@@ -6,6 +6,7 @@ and has no log was parted from its log, and may lack the latest steps.
 """
 
 import contextlib
+import math
 import os
 import sqlite3
 import time
@@ -16,13 +17,12 @@ from typing import Any, TypeVar
 from .._errors import JournalError, NoJournal
 from .._log import warn
 from ._connections import connect, in_use
+from ._housekeeping import Housekeeping
 from ._lock_files import LockFiles
 from ._store import TABLES, VERSION, Rows, Snapshot, create_tables, migrate, refusal_to_migrate
 
 APPLICATION_ID = 0x43524348  # "CRCH"
 _PATIENCE = 60  # Seconds to wait for another process's transaction.
-_FOLDING_PATIENCE = 0.05  # Seconds to wait for other processes to leave the log, at one try.
-_FOLDING_PAUSE = 0.15  # Seconds after a try that failed.
 _CHECKED = 32_000_000  # A file up to this size is read whole when it is opened. Reading more would be slow.
 
 _T = TypeVar("_T")
@@ -71,10 +71,10 @@ class _File:
     def announce(self, runner: str) -> None:
         pass
 
-    def erase_deleted(self) -> None:
+    def erase_deleted(self, now: float) -> None:
         pass
 
-    def tidy(self) -> bool:
+    def tidy(self, now: float) -> bool:
         return True
 
     def close(self) -> None:
@@ -141,7 +141,6 @@ class SQLite(_File):
         super().__init__(path)
         self._inodes: tuple[int | None, int | None] | None = None
         self._runner: str | None = None
-        self._fold_at: float | None = None
         with self._opening():
             if not self._path.exists():  # Closing a descriptor would drop this process's locks on the file.
                 self._create_file(create)
@@ -153,6 +152,7 @@ class SQLite(_File):
                 if version == VERSION and not had_log:
                     self.transact(self._warn_if_log_is_lost, write=False)
             self._db = connect(self._path, _PATIENCE)
+        self._housekeeping = Housekeeping(self._db, _PATIENCE)
         try:
             with in_use():
                 self._use_wal()
@@ -183,24 +183,19 @@ class SQLite(_File):
         if self._runner is None:
             self.transact(work, write=True)
             self._runner = runner
-            self._fold_at = 0
-            self.tidy()
+            self._housekeeping.fold_log()
 
-    def erase_deleted(self) -> None:
-        """SQLite has zeroed them in new copies of their pages. The old copies go when the log is folded."""
-        self._fold_at = self._fold_at or 0
+    def erase_deleted(self, now: float) -> None:
+        self._housekeeping.erase_deleted(now)
 
-    def tidy(self) -> bool:
-        if self._fold_at is not None and time.monotonic() >= self._fold_at:
-            self._fold_at = None if self._fold_log() else time.monotonic() + _FOLDING_PAUSE
-        return self._fold_at is None
+    def tidy(self, now: float) -> bool:
+        return self._housekeeping.tidy(now)
 
     def close(self) -> None:
         with contextlib.suppress(JournalError):
             if departed := self.transact(lambda: self._departed(self._runner), write=False):
                 self.transact(lambda: self._strike_off(departed), write=True)
-        if self._fold_at is not None:
-            self._fold_log()
+        self._housekeeping.tidy(math.inf)
         super().close()
         with contextlib.suppress(sqlite3.Error, OSError), in_use():
             self._lock_files.release()
@@ -260,19 +255,6 @@ class SQLite(_File):
     def _strike_off(self, runners: Sequence[str]) -> None:
         for runner in runners:
             self.execute("DELETE FROM runners WHERE id = ?", [runner])
-
-    def _fold_log(self) -> bool:
-        """Move all of the log into the file, and empty it. Returns whether that could be done now."""
-        try:
-            with in_use():
-                self.execute(f"PRAGMA busy_timeout = {_FOLDING_PATIENCE * 1000:.0f}")
-                try:
-                    ((is_held_up, _, _),) = self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-                finally:
-                    self.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000}")
-        except sqlite3.Error:
-            return False
-        return not is_held_up
 
 
 class ReadOnlySQLite(_File):

@@ -62,11 +62,11 @@ class Database(Protocol):
     def announce(self, runner: str) -> None:
         """Have `runner` count as alive until this closes or the process dies. Raises `JournalError`."""
 
-    def erase_deleted(self) -> None:
+    def erase_deleted(self, now: float) -> None:
         """Have `tidy` remove what is left of deleted rows."""
 
-    def tidy(self) -> bool:
-        """Do what housekeeping is owed. Returns false if other processes held it up: call it again soon."""
+    def tidy(self, now: float) -> bool:
+        """Do what housekeeping is owed. Returns false if there is more to come: call it again soon."""
         ...
 
     def close(self) -> None: ...

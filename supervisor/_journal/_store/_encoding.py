@@ -1,8 +1,8 @@
 """Entries as JSON. An attachment's bytes are kept apart, and its `data` in the JSON is their SHA-256."""
 
 import base64
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import msgspec
@@ -16,6 +16,9 @@ Files = Mapping[str, bytes]
 
 decode: Callable[[str | bytes], e.Entry] = msgspec.json.Decoder(e.Entry).decode
 decode_post: Callable[[str], e.Post] = msgspec.json.Decoder(e.Post).decode
+
+_HOLDERS: tuple[type, ...] = (Message, tuple, list, e.Held)
+"""The types of the fields that may lead to an attachment."""
 
 _T = TypeVar("_T")
 
@@ -59,19 +62,16 @@ def _with_each_file(value: Any, change: Callable[[Attachment], Attachment]) -> A
     if isinstance(value, Message):
         if not value.attachments:
             return value
-        return attrs.evolve(
-            value, attachments=[change(each) if each.data else each for each in value.attachments]
-        )
-    is_tuple = isinstance(value, (tuple, list))
-    parts = cast("tuple[Any, ...]", value) if is_tuple else msgspec.structs.astuple(value)
-    changed: list[Any] | None = None
+        attachments = [change(each) if each.data else each for each in value.attachments]
+        return attrs.evolve(value, attachments=attachments)
+    kind: Any = value.__class__
+    is_struct = isinstance(value, msgspec.Struct)
+    parts: Sequence[Any] = msgspec.structs.astuple(value) if is_struct else value
+    changed: list[Any] = []
     for index, part in enumerate(parts):
         if part and isinstance(part, _HOLDERS) and (new := _with_each_file(part, change)) is not part:
             changed = changed or list(parts)
             changed[index] = new
-    if changed is None:
-        return cast("Any", value)
-    return tuple(changed) if is_tuple else type(cast("Any", value))(*changed)
-
-
-_HOLDERS: tuple[type, ...] = (Message, tuple, list, e.Held, e.Mailed)
+    if not changed:
+        return value
+    return kind(*changed) if is_struct else tuple(changed)

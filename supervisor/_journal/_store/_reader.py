@@ -63,7 +63,9 @@ class Reader:
         elif after is not None:
             conditions.append(("id > ?", [after]))
         columns = "created, incarnation, id" if newest_first else "id"
-        order = "created DESC, incarnation DESC" if newest_first else "id"
+        # One parent's few children are sorted, which the sum ensures, and not sought among all by age.
+        created = "created" if filter.parent is None else "created + 0"
+        order = f"{created} DESC, incarnation DESC" if newest_first else "id"
         keys: list[tuple[Any, ...]] = []
         for status, of_status in self._statuses():
             if filter.status in (None, status):

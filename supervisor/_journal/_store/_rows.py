@@ -134,9 +134,8 @@ class Row(Struct, eq=False, gc=False):
 COLUMNS = ", ".join(Row.__struct_fields__)
 _INTO = f"sessions ({COLUMNS})"
 _OVERWRITE = "(id) DO UPDATE SET " + ", ".join(
-    f"{name} = excluded.{name}" for name in Row.__struct_fields__[3:]
+    f"{name} = excluded.{name}" for name in Row.__struct_fields__[2:]
 )
-_OVERWRITE += ", version = excluded.version"
 
 
 def key_of(name: str | None) -> str:

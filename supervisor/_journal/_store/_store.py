@@ -13,14 +13,13 @@ from ..._errors import JournalError
 from ..._record import NEVER, SessionInfo
 from ..._record import entries as e
 from .._interface import Due, Stored
-from . import _claims, _posts
 from ._changes import Changes, Cursor, Marks
-from ._claims import Claimed, ClaimRequest, Write, Written
+from ._claims import Claimed, ClaimRequest, Write, Written, claim, forget, free_orphans, write
 from ._database import Database
 from ._due import Schedule, Wanted
 from ._edit import Edit, News
 from ._format_1 import Format1Reader
-from ._posts import NewPost
+from ._posts import NewPost, post
 from ._reader import Reader
 from ._records import Records
 from ._rows import new_incarnations
@@ -60,7 +59,7 @@ class Store:
 
     def tidy(self) -> bool:
         """Returns false if it is to be called again soon."""
-        return self._db.tidy()
+        return self._db.tidy(self.now)
 
     def close(self) -> None:
         self._db.close()
@@ -68,24 +67,24 @@ class Store:
     # Writing.
 
     def post(self, posts: Sequence[NewPost]) -> Sequence[e.Post | Exception]:
-        return self._edit(lambda edit: _posts.post(edit, posts))
+        return self._edit(lambda edit: post(edit, posts))
 
     def claim(self, requests: Sequence[ClaimRequest]) -> Sequence[Claimed | Exception]:
         self._db.announce(self._runners.me)
-        answers = self._edit(lambda edit: _claims.claim(edit, requests))
+        answers = self._edit(lambda edit: claim(edit, requests))
         self._runners.stranded -= {each.loaded.record.id for each in answers if isinstance(each, Claimed)}
         return answers
 
     def write(self, writes: Sequence[Write]) -> Sequence[Written | Exception]:
         try:
-            return self._edit(lambda edit: _claims.write(edit, writes))
+            return self._edit(lambda edit: write(edit, writes))
         except Exception:
             self._runners.stranded.update(each.id for each in writes if each.release)
             raise
 
     def forget(self, ids: Sequence[str]) -> Sequence[Exception | None]:
-        answers = self._edit(lambda edit: _claims.forget(edit, ids))
-        self._db.erase_deleted()
+        answers = self._edit(lambda edit: forget(edit, ids))
+        self._db.erase_deleted(self.now)
         return answers
 
     def postpone(self, postponements: Sequence[Postponement]) -> Sequence[None]:
@@ -149,7 +148,7 @@ class Store:
         if (due := self._db.transact(look, write=False)) is not None:
             return due
         if orphans:
-            self._edit(lambda edit: _claims.free_orphans(edit, orphans))
+            self._edit(lambda edit: free_orphans(edit, orphans))
             self._runners.stranded.clear()
         return self._db.transact(stage_and_look, write=True)
 
