@@ -1,6 +1,7 @@
 """JSON in and out, fast on good data and tolerant of broken Unicode."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, cast
@@ -12,7 +13,7 @@ Object = dict[str, Any]
 
 MAX_DEPTH = 100
 
-_LONG_NUMBER = re.compile(r"[0-9][0-9.]{16}")
+_LONG_NUMBER = re.compile(r"[0-9](?:[0-9.]{16}|[eE]-[0-9]{3})")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -132,7 +133,7 @@ def as_builtin(value: Any) -> Json:
     if isinstance(value, Mapping):
         return dict(cast("Mapping[Any, Any]", value))
     if hasattr(value, "__fspath__"):
-        return str(value)
+        return os.fsdecode(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")

@@ -145,12 +145,15 @@ class _Reader:
     def _unknown(self, value: Any) -> Json:
         """A value that msgspec does not know, as one that it does."""
         _refuse_unfinished(value)
+        if hasattr(value, "model_dump"):  # As JSON, pydantic would read an endless iterator to its end.
+            fields = value.model_dump()
+            if _needs_reading(fields):
+                return fields
         try:
             return as_builtin(value)
         except (TypeError, ValueError):
-            pass
-        if hasattr(value, "model_dump"):  # pydantic could not write one of its fields.
-            return dict(value)
+            if hasattr(value, "model_dump"):
+                return value.model_dump()
         if _is_lazy(value) and not isinstance(value, io.IOBase):
             return self.items(value)
         self._has_opaque_part = True
@@ -167,6 +170,14 @@ class _Reader:
         self._room -= len(data)
         text = data if isinstance(data, str) else _text_of_bytes(data)
         return f"{text}\n{_CUT_OFF}" if len(data) == limit else text
+
+
+def _needs_reading(tree: Json) -> bool:
+    if is_object(tree):
+        return any(map(_needs_reading, tree.values()))
+    if type(tree) in (list, tuple):
+        return any(map(_needs_reading, tree))
+    return isinstance(tree, (Iterator, *_BYTES))
 
 
 def _is_lazy(value: object) -> bool:

@@ -11,6 +11,7 @@ import pathlib
 from collections.abc import Callable
 from typing import Any, get_args, get_origin
 
+import attrs
 import cattrs
 import msgspec
 
@@ -102,10 +103,11 @@ def _for_wrapped(hint: Any) -> _Hook:
 def _for_class(cls: Any) -> _Hook:
     fields = {field.name: field for field in fields_of(cls) or ()}
     validators = {name: Validator(schema_of(f.type)) for name, f in fields.items() if f.converted_to}
+    make = get_origin(cls) or cls
 
     def structure(value: Object, _: Any) -> Any:
         keywords: Object = {}
-        misfits: dict[str, InvalidValue] = {}  # These go to their converters as they came.
+        misfits: dict[str, str] = {}  # These go to their converters as they came.
         for name, item in value.items():
             field = fields[name]
             try:
@@ -113,22 +115,35 @@ def _for_class(cls: Any) -> _Hook:
             except InvalidValue as misfit:
                 if item is not None or field.required:  # Models send null for a field that they leave out.
                     keywords[name] = item
-                    misfits[name] = misfit
-            else:
-                keywords[name] = _in_field(cls, field, functools.partial(_structure, checked, field.type))
+                    misfits[name] = f"{name}: {misfit}"
+                continue
+            keywords[name] = _in_field(cls, field, functools.partial(_structure, checked, field.type))
+            if field.converted_to and _wants_json(make, field, keywords[name], checked):
+                keywords[name] = checked
         try:
-            instance = (get_origin(cls) or cls)(**keywords)
+            instance = make(**keywords)
         except Exception as error:
             if not misfits:
                 raise
-            problems = [f"{name}: {misfit}" for name, misfit in misfits.items()]
-            raise InvalidValue("; ".join([*problems, _reason(error)])) from error
+            raise InvalidValue("; ".join([*misfits.values(), _reason(error)])) from error
         for field in map(fields.__getitem__, misfits):
             converted = getattr(instance, field.converted_to or field.name)
             _in_field(cls, field, functools.partial(_confirm, converted, field, validators[field.name]))
         return instance
 
     return structure
+
+
+def _wants_json(cls: Any, field: Field, built: Any, value: Json) -> bool:
+    """Whether a converter does the building itself, as `date.fromisoformat` does. Only a trial can tell."""
+    converter = attrs.fields_dict(cls)[field.converted_to or field.name].converter
+    if built == value or not callable(converter) or isinstance(converter, attrs.Converter):
+        return False
+    try:
+        converter(built)
+    except (TypeError, AttributeError):
+        return True
+    return False
 
 
 def _confirm(converted: Any, field: Field, validator: Validator) -> None:

@@ -10,6 +10,10 @@ from .._base import ConfigError, Object
 from ._documents import DECIMAL, RAW
 from ._hints import reads_other_values
 
+_UPDATES = "pydantic_js_updates"
+_CONSTRAINED = {"minLength", "maxLength", "minItems", "maxItems", "pattern", "gt", "ge", "lt", "le"}
+_CONSTRAINED |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+
 
 class _Marker(GenerateJsonSchema):
     """Marks what a validator reads before pydantic's own checks do, and each `Decimal`."""
@@ -23,6 +27,16 @@ class _Marker(GenerateJsonSchema):
     def function_plain_schema(self, schema: Any) -> Object:
         return {**super().function_plain_schema(schema), RAW: True}
 
+    def function_after_schema(self, schema: Any) -> Object:
+        written = super().function_after_schema(schema)
+        has_later_constraint = _CONSTRAINED.intersection(schema.get("metadata", {}).get(_UPDATES, ()))
+        return {**written, RAW: True} if has_later_constraint else written
+
+    def str_schema(self, schema: Any) -> Object:
+        written = super().str_schema(schema)
+        is_stripped = schema.get("strip_whitespace", self._config.str_strip_whitespace)
+        return {**written, RAW: True} if is_stripped and _CONSTRAINED.intersection(written) else written
+
     def enum_schema(self, schema: Any) -> Object:
         written = super().enum_schema(schema)
         return {**written, RAW: True} if reads_other_values(schema["cls"]) else written
@@ -32,7 +46,7 @@ class _Marker(GenerateJsonSchema):
 
     def generate_inner(self, schema: Any) -> Object:
         written = super().generate_inner(schema)
-        return {**written, RAW: True} if schema.get("strict") or schema.get("strip_whitespace") else written
+        return {**written, RAW: True} if schema.get("strict") else written
 
 
 def marked_schema(cls: Any, ref_template: str) -> Object:

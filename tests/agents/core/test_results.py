@@ -13,6 +13,7 @@ import threading
 import time
 import types
 
+import pydantic
 import pytest
 import trio
 
@@ -60,6 +61,11 @@ class Box:
     inside: object
 
 
+class Listing(pydantic.BaseModel):
+    rows: collections.abc.Iterable[int]
+    secret: str = pydantic.Field("hidden", exclude=True)
+
+
 class Pages:
     def __iter__(self):
         yield "one"
@@ -93,6 +99,7 @@ def broken():
         (lambda: (zip([n], "a", strict=True) for n in range(2)), '[[[0,"a"]],[[1,"a"]]]'),
         (lambda: [range(2), {"k": 1}.keys(), collections.deque("a")], '[[0,1],["k"],["a"]]'),
         (lambda: {"pages": Pages(), "table": Table()}, '{"pages":["one"],"table":"a table"}'),
+        (lambda: [Listing(rows=range(2))], '[{"rows":[0,1]}]'),
         (lambda: Table(), "a table"),
         (lambda: re.finditer("a", "a"), "[\"<re.Match object; span=(0, 1), match='a'>\"]"),
         (lambda: io.StringIO("one\ntwo"), "one\ntwo"),
@@ -137,7 +144,13 @@ async def test_what_cannot_be_read_is_an_error_that_says_why(result_of, make, wo
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: itertools.count(), lambda: {"all": range(10**12)}, lambda: stream()]
+    "make",
+    [
+        lambda: itertools.count(),
+        lambda: {"all": range(10**12)},
+        lambda: stream(),
+        lambda: Listing(rows=itertools.count()),
+    ],
 )
 async def test_an_endless_result_is_cut_off(result_of, make):
     result = await result_of(make)

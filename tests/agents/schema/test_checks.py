@@ -193,6 +193,16 @@ class Alert:
     lines: tuple[Line, ...] = attrs.field(default=(), converter=tuple)
 
 
+@attrs.frozen
+class Booking:
+    day: dt.date = attrs.field(converter=dt.date.fromisoformat)
+
+
+class Tidy(pydantic.BaseModel, str_strip_whitespace=True):
+    code: str = Field(max_length=1)
+    count: Annotated[int, AfterValidator(abs), Field(gt=0)]
+
+
 class Loose(enum.Enum):
     HIGH = "high"
 
@@ -227,6 +237,8 @@ class HasLoose(pydantic.BaseModel):
         (Annotated[str, StringConstraints(to_lower=True, strip_whitespace=True, max_length=1)], " A", "a"),
         (Alert, {"level": "HIGH", "tags": "a,b"}, Alert("high", ["a", "b"])),
         (Alert, {"level": "low", "lines": [{"price": 1}]}, Alert("low", [], [Line(Decimal(1))])),
+        (Booking, {"day": "2030-01-31"}, Booking("2030-01-31")),
+        (Tidy, {"code": " a ", "count": -1}, Tidy(code="a", count=1)),
         (Loose, "HIGH", Loose.HIGH),
         (HasLoose, {"level": "HIGH"}, HasLoose(level="high")),
     ],
