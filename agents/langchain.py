@@ -5,11 +5,12 @@ langchain-core is imported only when one of these functions is called.
 
 from __future__ import annotations
 
+import base64
 import secrets
 from typing import TYPE_CHECKING, Any
 
 from ._base import ConfigError, Object, ToolError
-from ._core import Provider, Tool
+from ._core import Attachment, Provider, Tool
 
 if TYPE_CHECKING:
     from langchain_core.language_models import LanguageModelLike
@@ -73,4 +74,9 @@ def _content(result: Any) -> Any:
     content = result.text or result.content
     if result.status == "error":
         raise ToolError(str(content))
-    return content
+    files = [
+        Attachment(base64.b64decode(block["base64"]), block["mime_type"])
+        for block in result.content_blocks
+        if block.get("base64") and block.get("mime_type")
+    ]
+    return [str(result.text), *files] if files else content

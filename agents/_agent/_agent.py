@@ -23,7 +23,7 @@ def _model(model: Model) -> Model:
         raise ConfigError(f"a model is an instance: write {model.__name__}(...)")
     elif not callable(getattr(model, "complete", None)):
         raise ConfigError(
-            f"a model is a string like 'openai:gpt-5' or a Provider, not {type(model).__name__}"
+            f"a model is a string like 'openai:gpt-6.1-sol' or a Provider, not {type(model).__name__}"
         )
     return model
 

@@ -204,8 +204,9 @@ class Server:
     @protected_block
     async def _connected(self) -> AsyncGenerator[tuple[Client, Connection]]:
         """The live connection, or a new one. All who wait for it share one try."""
-        if self._connection and self._connection.probed and not self._nursery.cancel_scope.cancel_called:
-            await self._connection.probed.wait()  # A call to a hung server would have an unknown outcome.
+        probed = self._connection.probed if self._connection else None
+        if probed is not None and not self._nursery.cancel_scope.cancel_called:
+            await probed.wait()  # A call to a hung server would have an unknown outcome.
         if self._nursery.cancel_scope.cancel_called:
             raise ToolError(f"{self.label} is closed; use its tools inside the open_mcp_tools block")
         connection = self._connection

@@ -75,7 +75,7 @@ async def run_with_permission(agent: Agent, conversation: list[Message]) -> str:
 
 
 async def main() -> None:
-    model = ScriptedModel(  # Or a string, like "openai:gpt-5".
+    model = ScriptedModel(  # Or a string, like "openai:gpt-6.1-sol".
         [
             ProviderError("overloaded", status=503),
             call("look_up", order=17),

@@ -1,7 +1,7 @@
 """A blocking worker that feeds a `Pool` from a queue.
 
     echo '{"id": "t1", "text": "What is 17 * 23?"}' |
-        MODEL=anthropic:claude-sonnet-4-5 python docs/examples/queue_worker.py
+        MODEL=anthropic:claude-sonnet-5-5 python docs/examples/queue_worker.py
 
 Standard input and a `queue.Queue` stand in for a broker. A message's id is its session's id, so one that
 is delivered again gets its recorded answer, or goes on from where Ctrl-C or a crash left it.

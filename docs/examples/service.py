@@ -1,7 +1,7 @@
 """A support agent behind FastAPI: tenants take turns, tokens stream, and approvals survive a restart.
 
     pip install fastapi uvicorn
-    MODEL=anthropic:claude-sonnet-4-5 uvicorn --app-dir docs/examples service:app
+    MODEL=anthropic:claude-sonnet-5-5 uvicorn --app-dir docs/examples service:app
 
     curl -N localhost:8000/acme/chats/1 --json '{"text": "Refund 250 on order 17"}'
     curl localhost:8000/acme/approvals

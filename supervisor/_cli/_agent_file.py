@@ -25,6 +25,7 @@ _PLAIN: dict[str, Any] = {
     "instructions": str,
     "temperature": float,
     "max_tokens": int,
+    "reasoning": str,
     "fallbacks": str | list[str],
     "extra": Object,
 }
@@ -149,7 +150,7 @@ def _agent(table: Object, folder: Path, overrides: Object) -> Agent:
     if base:
         return attrs.evolve(base, tools=[*base.tools, *tools], **fields)
     if "model" not in fields:
-        raise ConfigError('it names no model; add a line such as model = "anthropic:claude-sonnet-4-5"')
+        raise ConfigError('it names no model; add a line such as model = "anthropic:claude-sonnet-5-5"')
     return Agent(tools=tools, **fields)
 
 

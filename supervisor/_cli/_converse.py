@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from ...agents import Chunk, ConfigError
+from ...agents import Attachment, Chunk, ConfigError, Message
 from ...agents._base import in_thread, open_plain_nursery, plain
 from .. import Allow, Approval, Deny, Result, Supervisor, events, open_supervisor
 from .._journal import open_journal
@@ -37,8 +37,32 @@ def split_words(words: Sequence[str], *, has_model: bool, has_session: bool) -> 
     return agent, prompt
 
 
+def message_of(prompt: str, files: Sequence[str]) -> Message:
+    """The prompt, with each file or link attached. Raises `ConfigError` for one that cannot be."""
+    attachments = [
+        Attachment.from_url(file) if re.match("(?i)https?://", file) else Attachment.from_path(file)
+        for file in files
+    ]
+    return Message("user", prompt, attachments=attachments)
+
+
+def without_input(arguments: Sequence[str], prompt: str | None) -> list[str]:
+    """The command that goes on with the session, which has the prompt and its attachments already."""
+    kept: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        if word == "--attach":
+            next(words, None)
+        elif not word.startswith("--attach="):
+            kept.append(word)
+    if prompt in kept:
+        last = max(index for index, word in enumerate(kept) if word == prompt)
+        del kept[last]
+    return kept
+
+
 async def converse(
-    setup: Setup, prompt: str | None, id: str | None, journal: str | None, in_json: bool, again: list[str]
+    setup: Setup, prompt: Message | None, id: str | None, journal: str | None, in_json: bool, again: list[str]
 ) -> int:
     """Returns the exit status. `again` is the command without its prompt."""
     if id and not journal:
@@ -63,7 +87,7 @@ async def converse(
             session_id = session.id
             if journal and not session.conversation:
                 say(f"New session: {session.id}")
-            last = await session.run(prompt, rerun=True)
+            last = await session.run([prompt] if prompt else None, rerun=True)
             while last.status == "waiting" and is_terminal(sys.stdin):
                 printer.end_line()
                 if not await _ask_all(supervisor, last):

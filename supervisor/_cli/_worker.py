@@ -22,7 +22,7 @@ from ._process import COMPLETED, watch_signals
 from ._setup import Setup, load_setup
 from ._terminal import say
 
-_CROSSING = ("model", "instructions", "temperature", "max_tokens", "max_iterations")
+_CROSSING = ("model", "instructions", "temperature", "max_tokens", "reasoning", "max_iterations")
 
 
 async def run_worker(setups: Sequence[Setup], *, log_json: bool, **options: Any) -> int:
@@ -68,7 +68,10 @@ def batch_on_cluster(
     for name in ("permission", "budget"):
         if flags[name] is not None:
             raise ConfigError(f"--{name} cannot cross to another machine; give it to creche worker")
-    setup, options = load_setup(agent, **flags), {name: flags[name] for name in _CROSSING}
+    setup, options = (
+        load_setup(agent, **flags),
+        {name: flags[name] for name in _CROSSING if flags[name] is not None},
+    )
 
     @contextlib.asynccontextmanager
     async def open_runner(setup: Setup, batch: Batch, _: OnEvent) -> AsyncGenerator[tuple[Runner, Agent]]:

@@ -6,14 +6,24 @@ import pytest
 import trio
 from langchain_core import exceptions
 from langchain_core.language_models import BaseChatModel, FakeListChatModel, FakeStreamingListLLM
-from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.messages import AIMessage, AIMessageChunk, convert_to_openai_messages
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.tools import BaseTool, ToolException
 from langchain_core.tools import Tool as SimpleTool
 from langchain_core.tools import tool as langchain_tool
 from pydantic import BaseModel, SecretStr
 
-from creche.agents import Agent, ConfigError, Message, TextReAct, Usage, call_model, execute_step
+from creche.agents import (
+    Agent,
+    Attachment,
+    ConfigError,
+    Message,
+    TextReAct,
+    ToolCall,
+    Usage,
+    call_model,
+    execute_step,
+)
 from creche.agents.langchain import from_chat_model, from_tool
 from creche.agents.testing import ScriptedModel, call
 
@@ -279,3 +289,51 @@ def test_a_tool_takes_options():
 def test_the_wrong_kind_of_object_is_refused(adapt, wrong):
     with pytest.raises(ConfigError, match="takes a LangChain"):
         adapt(wrong)
+
+
+async def test_attachments_are_langchains_standard_blocks():
+    image, pdf = Attachment(b"png", "image/png"), Attachment(b"pdf", "application/pdf", name="a.pdf")
+    draw = ToolCall("c1", "draw")
+    history = [
+        Message("user", "Read it.", attachments=[pdf, Attachment(b"a note", "text/plain")]),
+        Message("assistant", tool_calls=[draw]),
+        draw.result("Drawn.", attachments=[image]),
+    ]
+    model = Blocking(script=[AIMessage("ok")])
+    await call_model(Agent(from_chat_model(model)), history)
+    asked, _, result, shown = convert_to_openai_messages(model.asked[0][0])
+    assert "a note" in asked["content"][0]["text"]
+    assert asked["content"][1]["file"] == {
+        "filename": "a.pdf",
+        "file_data": "data:application/pdf;base64,cGRm",
+    }
+    assert result["content"].startswith("Drawn.")
+    assert shown["content"][1]["image_url"] == {"url": "data:image/png;base64,cG5n"}
+    zipped = [Message("user", attachments=[Attachment(b"PK", "application/zip")])]
+    assert "it is application/zip" in str((await execute_step(Agent(from_chat_model(model)), zipped)).error)
+
+
+async def test_a_langchain_tool_may_return_an_image():
+    @langchain_tool
+    def draw() -> list:
+        """Draw."""
+        return [
+            {"type": "text", "text": "Drawn."},
+            {"type": "image", "base64": "cG5n", "mime_type": "image/png"},
+        ]
+
+    step = await execute_step(Agent(ScriptedModel([call("draw")]), tools=[from_tool(draw)]), "Go")
+    result = step.conversation[-1]
+    assert (result.content, result.attachments) == ("Drawn.", (Attachment(b"png", "image/png"),))
+
+
+async def test_reasoning_reaches_a_model_that_has_an_effort_and_is_counted():
+    class Thinker(Blocking):
+        reasoning_effort: str | None = None
+
+    counts = COUNTS | {"output_token_details": {"reasoning": 2}}
+    model = Thinker(script=[AIMessage("ok", usage_metadata=counts)])
+    reply = await call_model(Agent(from_chat_model(model), reasoning="high"), "Go")
+    assert (model.asked[0][1], reply.usage.reasoning_tokens) == ({"reasoning_effort": "high"}, 2)
+    step = await execute_step(Agent(from_chat_model(Blocking(script=[])), reasoning="high"), "Go")
+    assert "set it on the LangChain model" in str(step.error)

@@ -10,7 +10,7 @@ import pytest
 import trio
 from programs import free_port, listens, running
 
-from creche.agents import Agent, ConfigError, Message, ToolCall, execute_step, run_tools
+from creche.agents import Agent, Attachment, ConfigError, Message, ToolCall, execute_step, run_tools
 from creche.agents.mcp import open_mcp_tools
 from creche.agents.testing import ScriptedModel, call
 
@@ -114,6 +114,73 @@ async def test_a_server_that_died_while_idle_costs_no_call_unless_it_stays_down(
         (remote.folder / "broken").unlink()
         remote.start()
         assert (await use(tools, "charge"), remote.effects) == ("charged", 21)
+
+
+def by_hand(version="2025-11-25", **options):
+    return open_mcp_tools([sys.executable, Path(__file__).with_name("mcp_by_hand.py"), version], **options)
+
+
+async def answered(tools, **reply):
+    """The result of a call to which the server gives this reply."""
+    asked = Message("assistant", tool_calls=[ToolCall("a", "answer", reply)])
+    return (await run_tools(Agent(ScriptedModel([]), tools=tools), [asked]))[0]
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+async def test_an_empty_cursor_leads_on_and_a_repeated_one_ends_the_list():
+    async with by_hand() as tools:
+        assert [tool.name for tool in tools] == ["answer", "pid", "hang"]
+
+
+async def test_a_servers_own_error_is_the_calls_result_and_restarts_nothing():
+    async with by_hand() as tools:
+        pid = await use(tools, "pid")
+        for code, message in [(-32603, "no stock"), (-32000, "try later"), (-32602, "session_id is missing")]:
+            result = await answered(tools, error={"code": code, "message": message})
+            assert (result.content, await use(tools, "pid")) == (f"Error: {message}", pid)
+
+
+@pytest.mark.parametrize("version", ["2025-11-25", "2026-07-28"])
+async def test_after_a_timeout_only_a_server_that_stays_silent_is_replaced(version):
+    async with by_hand(version, connect_timeout=2) as tools:
+        hasty = [attrs.evolve(tool, timeout=0.1) for tool in tools]
+        pid = await use(tools, "pid")
+        assert "timed out" in (await answered(hasty)).content
+        assert await use(tools, "pid") == pid
+        assert "timed out" in await use(hasty, "hang")
+        assert int(await use(tools, "pid", times=3)) != int(pid)
+
+
+async def test_structured_data_is_added_unless_the_text_holds_it():
+    async with by_hand() as tools:
+        for texts, data, wanted in [
+            (["Found 1 order."], {"orders": [17]}, 'Found 1 order.\n{"orders":[17]}'),
+            (['{ "b": 2, "a": 1 }'], {"a": 1, "b": 2}, '{ "b": 2, "a": 1 }'),
+            (["1", "2"], {"result": [1, 2]}, "1\n2"),
+            (["hello"], {"content": "hello"}, "hello"),
+            ([], {"a": 1}, '{"a":1}'),
+        ]:
+            result = await answered(
+                tools, result={"content": list(map(text, texts)), "structuredContent": data}
+            )
+            assert result.content == wanted
+
+
+async def test_images_and_binary_resources_become_attachments():
+    image = {"type": "image", "data": "cG5n", "mimeType": "image/png"}
+    resource = {"uri": "file:///bills/17.pdf", "mimeType": "application/pdf", "blob": "cGRm"}
+    content = [text("Here."), image, {"type": "resource", "resource": resource}, image | {"data": "x"}]
+    async with by_hand() as tools:
+        result = await answered(tools, result={"content": content, "structuredContent": {"again": image}})
+    assert result.attachments == (
+        Attachment(b"png", "image/png"),
+        Attachment(b"pdf", "application/pdf", name="17.pdf"),
+    )
+    assert result.content.startswith("Here.\n[a file is not shown: ")
+    assert "cG5n" not in result.content
 
 
 async def test_options_choose_name_and_mark_tools_and_the_environment_is_not_inherited(monkeypatch):

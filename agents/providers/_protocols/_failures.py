@@ -53,7 +53,7 @@ _PLAIN_OVERFLOW = (
 # Things that can be too long or too many, which a shorter conversation would not mend.
 _NOT_THE_CONVERSATION = (
     r"\b(tools?|functions?|schema|enum|stop|temperature|top [pk]|metadata|name|id|description|url"
-    r"|pixels|dimensions?|deadline)\b"
+    r"|image|pixels|dimensions?|system message|deadline)\b"
 )
 
 _WAIT = re.compile(

@@ -30,14 +30,17 @@ def examples(*lines: str) -> str:
 def agent_options(command: _F) -> _F:
     """The flags that override an agent file. They are `load_setup`'s keywords."""
     options = [
-        click.option("--model", "-m", metavar="MODEL", help="Such as anthropic:claude-sonnet-4-5, or local."),
+        click.option("--model", "-m", metavar="MODEL", help="Such as anthropic:claude-sonnet-5-5, or local."),
         click.option("--instructions", metavar="TEXT", help="The system prompt."),
         click.option("--temperature", type=float, metavar="T", help="The model's randomness."),
         click.option("--max-tokens", type=count, metavar="N", help="Tokens in one reply."),
+        click.option(
+            "--reasoning", type=click.Choice(["none", "low", "medium", "high"]), help="How hard it thinks."
+        ),
         click.option("--max-iterations", type=count, metavar="N", help="Model replies in one run."),
         click.option("--permission", metavar="FILE.py:NAME", help="A hook that decides each tool call."),
         click.option("--budget", metavar="CAP", help="Money (12.50) or tokens ('2M tokens')."),
-        click.option("--price", metavar="IN,OUT", help="Money for a million tokens, such as 3,15."),
+        click.option("--price", metavar="IN,OUT", help="Money for a million tokens, such as 2,10."),
     ]
     for option in reversed(options):
         command = option(command)

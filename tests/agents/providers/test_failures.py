@@ -140,3 +140,91 @@ async def test_rate_headers_become_allowances():
         Allowance(unit="requests", limit=60, remaining=59, reset=62.5),
         Allowance(unit="tokens", remaining=0),
     )
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum prompt length is 131072 but the request contains 140000 tokens",
+        "Input is too long for requested model.",
+        "The number of tokens to keep from the initial prompt is greater than the context length",
+        "The input token count (1196265) exceeds the maximum number of tokens allowed (1048575)",
+        "Input tokens exceed the configured limit of 272000 tokens. Your messages resulted in 300000.",
+        "Your request exceeded model token limit: 262144",
+        "prompt token count of 140000 exceeds the limit of 128000",
+        "too many tokens: total number of tokens in the prompt cannot exceed 4081",
+        "`inputs` must have less than 4096 tokens. Given: 5000",
+        "The decoder prompt (length 5000) is longer than the maximum model length of 4096.",
+        "The conversation does not fit in the model's window",
+        "invalid params, context window exceeds limit",
+        "Prompt contains 40000 tokens, too large for model with 32768 maximum context length",
+    ],
+)
+async def test_an_overflow_is_known_by_its_sense(message):
+    assert (await failure(http(error(message), 400))).kind == "overflow"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Invalid 'tools': array too long. Expected an array with maximum length 128.",
+        "Invalid 'messages[2].tool_calls[0].id': string too long.",
+        "Invalid 'input[3].call_id': string too long. Expected a string with maximum length 64.",
+        "messages.0.content.0.image: image dimensions exceed max allowed size: 8000 pixels",
+        "messages.0.content.1.image.source.base64: image exceeds 5 MB maximum",
+        "Invalid 'stop': more than 4 sequences were given",
+        "The prompt was flagged by our usage policy.",
+        "messages: roles must alternate between user and assistant",
+        "messages: more than one system message was given",
+        "Invalid value for 'n': must be less than 10",
+    ],
+)
+async def test_other_refusals_are_no_overflow(message):
+    assert (await failure(http(error(message), 400))).kind == "refused"
+
+
+def google(quota, delay):
+    details = [
+        {"@type": "type.googleapis.com/google.rpc.QuotaFailure", "violations": [{"quotaId": quota}]},
+        {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": delay},
+    ]
+    message = "You exceeded your current quota, please check your plan and billing details."
+    return [error(message, code=429, status="RESOURCE_EXHAUSTED", details=details)]
+
+
+@pytest.mark.parametrize(
+    ("body", "seconds"),
+    [
+        (google("GenerateRequestsPerMinutePerProjectPerModel", "45.5s"), 45.5),
+        (google("GenerateRequestsPerDayPerProjectPerModel", "45s"), 3600),
+        (error("Rate limit exceeded: free-models-per-day. Add 10 credits to unlock more."), 3600),
+        (error("Rate limit reached on tokens per day (TPD). Please try again in 7m12.5s."), 432.5),
+        (error("Rate limit reached on tokens per min. Please try again in 250ms."), 0.25),
+        (error("Your input tokens exceeded the rate limit. Please retry after 20 seconds."), 20),
+        (error("Too many tokens, please wait before trying again."), None),
+    ],
+)
+async def test_a_wait_is_read_from_the_body_and_a_daily_quota_is_a_long_one(body, seconds):
+    caught = await failure(http(body, 429))
+    assert (caught.kind, caught.retry_after) == ("throttled", seconds)
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (403, "Key limit exceeded (daily limit). Manage it in your settings."),
+        (429, "Your prepayment credits are depleted."),
+        (429, "Your project has exceeded its monthly spending cap."),
+    ],
+)
+async def test_spent_credit_is_no_rate_limit(status, message):
+    assert (await failure(http(error(message), status))).kind == "quota"
+
+
+async def test_a_request_too_large_for_the_minute_mentions_the_cap():
+    refusal = error("Request too large on tokens per minute (TPM): Limit 8000, Requested 90000")
+    assert "max_tokens counts" in str(await failure(http(refusal, 413)))
+
+
+async def test_data_in_the_wrong_region_is_not_retried():
+    assert (await failure(error(code="data_residency_mismatch"))).kind == "refused"

@@ -32,6 +32,32 @@ def test_a_session_continues_its_conversation(creche, model):
     assert "no session 'chta'" in creche("run", "-m", "openai-chat:m", "--session", "chta", status=2).stderr
 
 
+def test_files_are_attached_once_and_the_command_to_go_on_leaves_them_out(creche, model):
+    (creche.folder / "scan").write_bytes(b"%PDF-1.7\n\xff")
+    creche.write("agent.toml", ASKING)
+    model.reply = lambda request: [("calculator", {"expression": "6*7"})]
+    words = [
+        "agent.toml",
+        "Total?",
+        "--attach",
+        "scan",
+        "--attach=https://localhost/a.png",
+        "--reasoning",
+        "low",
+    ]
+    done = creche("run", *words, "--session", "bill", status=3)
+    [request] = model.requests
+    assert [part["type"] for part in request["messages"][0]["content"]] == ["text", "file", "image_url"]
+    assert request["reasoning_effort"] == "low"
+    assert done.stderr.endswith("creche run agent.toml --reasoning low --session bill\n")
+    shown = creche("show", "bill").stdout
+    assert "scan" in shown
+    assert "JVBER" not in shown + creche("show", "bill", "--json").stdout
+    assert (
+        "cannot attach gone.png" in creche("run", "agent.toml", "Hi", "--attach", "gone.png", status=2).stderr
+    )
+
+
 def test_approvals_are_asked_at_the_terminal_and_the_answer_is_streamed(creche, model):
     creche.write("agent.toml", ASKING)
     model.reply = calculates
