@@ -6,6 +6,7 @@ import textwrap
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
+import attrs
 import trio
 
 from ...agents import ConfigError, Message, ToolCall
@@ -51,7 +52,7 @@ async def show_session(given: str | None, id: str, in_json: bool) -> None:
     fields = _fields(record)
     messages = [*record.conversation, *(call.result for call in record.calls.values() if call.result)]
     if in_json:
-        conversation = [{k: v for k, v in plain(each).items() if k != "state"} for each in messages]
+        conversation = [_shown(each) for each in messages]
         return out(as_json(fields | {"conversation": conversation, "mail": plain(record.mail)}, indent=2))
     for message in messages:
         out("\n".join(_transcript(message)))
@@ -158,8 +159,22 @@ def _transcript(message: Message) -> Iterator[str]:
     if message.content or not message.tool_calls:
         label = message.role if message.role != "tool" else "error" if message.is_error else "result"
         yield _labelled(label, message.content)
+    for file in message.attachments:
+        size = "a link" if file.url else f"{len(file.data):,} bytes"
+        yield _labelled("attached", f"{file.name or 'a file'} ({file.media_type}, {size})")
     for call in message.tool_calls:
         yield _labelled("call", call_text(call))
+
+
+def _shown(message: Message) -> dict[str, object]:
+    """A message as JSON, without the vendor's state or the bytes of its files."""
+    fields = plain(attrs.evolve(message, state=None, attachments=()))
+    del fields["state"]
+    fields["attachments"] = [
+        {"name": file.name, "media_type": file.media_type, "bytes": len(file.data), "url": file.url}
+        for file in message.attachments
+    ]
+    return fields
 
 
 def _labelled(label: str, text: str) -> str:
