@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import itertools
+import json
 import subprocess
 import sys
 
@@ -170,6 +171,25 @@ def startup(bench):
     return Section(table(heads, rows))
 
 
+def images(bench):
+    """Sessions that share a 2 MB image, beside only sending its bytes."""
+    count, taken = bench.scaled(200), {"bytes": [], "creche": []}
+    for _ in range(bench.rounds):
+        for who, runs in taken.items():
+            done = subprocess.run([sys.executable, HERE / "image.py", who, str(count)], capture_output=True)
+            if done.returncode:
+                raise Failed(done.stderr.decode())
+            runs.append(json.loads(done.stdout))
+    bare, ours = (sorted(runs, key=lambda run: run["cpu"])[len(runs) // 2] for runs in taken.values())
+    rows = [
+        (name, f"{run['cpu']:,.0f}", times(run, bare), f"{run['kb']:,.0f}")
+        for name, run in (("Only sending the bytes", bare), ("creche", ours))
+    ]
+    return Section(
+        table((f"{count:,} sessions", "CPU per step (µs)", "Times the first", "kB per session"), rows)
+    )
+
+
 def lateness(bench):
     """How late a timer fires beside 10,000 sessions."""
     count, seconds, rows = bench.scaled(10_000), 10 * bench.size, []
@@ -245,6 +265,19 @@ def batch(bench):
 
 PARTS = {
     part.__name__: part
-    for part in (speed, scale, streaming, startup, workloads, proxies, lateness, pools, survival, soak, batch)
+    for part in (
+        speed,
+        scale,
+        streaming,
+        startup,
+        workloads,
+        proxies,
+        images,
+        lateness,
+        pools,
+        survival,
+        soak,
+        batch,
+    )
 }
 WITH_PEERS = {"speed", "streaming", "startup", "survival"}

@@ -9,6 +9,7 @@ from protocols import ANTHROPIC, CHAT, HI, OLLAMA, Said
 from support import completion, http, serving
 
 OK = Said("ok")
+CHAT_OK = completion("ok")
 
 
 @attrs.frozen
@@ -16,7 +17,7 @@ class Total:
     total: int
 
 
-def refusing(is_refused, message, *, status=400, answer=completion("ok")):
+def refusing(is_refused, message, *, status=400, answer=CHAT_OK):
     async def reply(stream, seen):
         refusal = http({"error": {"message": message}}, status)
         await stream.send_all(refusal if is_refused(seen.json) else http(answer))
@@ -47,11 +48,13 @@ async def test_a_refused_temperature_is_dropped_for_good_unless_it_was_asked_for
     [
         (
             400,
-            "'max_tokens' or 'max_completion_tokens' is too large: 4096. This model's maximum context length is 4096 tokens and your request has 30 input tokens",
+            "'max_tokens' or 'max_completion_tokens' is too large: 4096. "
+            "This model's maximum context length is 4096 tokens and your request has 30 input tokens",
         ),
         (
             400,
-            "The maximum context length is 2048 tokens, but you asked for 4126 (30 in the messages, 4096 in the completion).",
+            "The maximum context length is 2048 tokens, but you asked for 4126 "
+            "(30 in the messages, 4096 in the completion).",
         ),
         (422, "`inputs` tokens + `max_new_tokens` must be <= 2048"),
         (400, "Requested tokens (4,110) exceed context window of 2,048"),
