@@ -259,7 +259,8 @@ def _transcript(message: Message) -> Iterator[str]:
     if message.content or not message.tool_calls:
         yield _labelled(_label_of(message), message.content)
     for file in message.attachments:
-        yield _labelled("file", f"{file.name or file.url or ''} ({file.media_type})".strip())
+        size = "a link" if file.url else f"{len(file.data):,} bytes"
+        yield _labelled("attached", f"{file.name or 'a file'} ({file.media_type}, {size})")
     for call in message.tool_calls:
         yield _labelled("call", call_text(call))
 
