@@ -188,7 +188,8 @@ def _without_bulk(message: Message) -> Object:
     fields = plain(attrs.evolve(message, attachments=()))
     del fields["state"]
     files = [
-        {"name": file.name, "media_type": file.media_type, "url": file.url} for file in message.attachments
+        {"name": file.name, "media_type": file.media_type, "bytes": len(file.data), "url": file.url}
+        for file in message.attachments
     ]
     return fields | {"attachments": files}
 
