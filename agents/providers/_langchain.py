@@ -226,7 +226,7 @@ def _human(message: Message) -> HumanMessage:
     blocks: list[str | Object] = [_block(each) for each in media_of(message)]
     if not blocks:
         return HumanMessage(text)
-    return HumanMessage([{"type": "text", "text": text}, *blocks] if text else blocks)
+    return HumanMessage([*blocks, {"type": "text", "text": text}] if text else blocks)
 
 
 def _block(attachment: Attachment) -> Object:

@@ -302,13 +302,13 @@ async def test_attachments_are_langchains_standard_blocks():
     model = Blocking(script=[AIMessage("ok")])
     await call_model(Agent(from_chat_model(model)), history)
     asked, _, result, shown = convert_to_openai_messages(model.asked[0][0])
-    assert "a note" in asked["content"][0]["text"]
-    assert asked["content"][1]["file"] == {
+    assert "a note" in asked["content"][1]["text"]
+    assert asked["content"][0]["file"] == {
         "filename": "a.pdf",
         "file_data": "data:application/pdf;base64,cGRm",
     }
     assert result["content"].startswith("Drawn.")
-    assert shown["content"][1]["image_url"] == {"url": "data:image/png;base64,cG5n"}
+    assert shown["content"][0]["image_url"] == {"url": "data:image/png;base64,cG5n"}
     zipped = [Message("user", attachments=[Attachment(b"PK", "application/zip")])]
     assert "it is application/zip" in str((await execute_step(Agent(from_chat_model(model)), zipped)).error)
 

@@ -1,5 +1,6 @@
 """Every wire protocol against real servers. The tasks are so close to the examples that no wit is needed."""
 
+import base64
 import json
 import runpy
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from creche.agents import (
     Agent,
+    Attachment,
     Message,
     ProviderError,
     TextReAct,
@@ -22,6 +24,7 @@ pytestmark = [pytest.mark.servers, pytest.mark.timeout(900)]  # The first test d
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 QUESTION = Message("user", "What is 40749 / 47?")
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 PATHS = {"openai-chat": "/v1", "openai": "/v1", "anthropic": "", "ollama": ""}
 ROUTES = [(server, vendor) for server in ("llama_cpp", "ollama") for vendor in PATHS]
 ROUTES.remove(("llama_cpp", "ollama"))
@@ -131,3 +134,13 @@ async def test_the_demo_gets_its_tasks_right():
             wrong.append(answered.conversation)
     assert not expected
     assert len(wrong) <= 1, wrong  # Rounding differs among processors, and can tip so small a model.
+
+
+async def test_a_model_that_cannot_see_or_think_still_answers_after_a_tools_image(model):
+    image = Attachment(base64.b64decode(PIXEL), "image/png")
+    note = Attachment(b"Checked twice.", "text/plain")
+    call = ToolCall("call_867", "calculator", {"expression": "40749 / 47"})
+    turn = [QUESTION, Message("assistant", tool_calls=[call]), call.result("867", attachments=[image, note])]
+    agent = Agent(model, tools=[calculator], temperature=0, max_tokens=100, reasoning="none")
+    reply = await call_model(agent, [*history(), *turn])
+    assert reply.message.content or reply.message.tool_calls

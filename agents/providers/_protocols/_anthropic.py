@@ -180,7 +180,7 @@ def _text(text: str | Raw) -> Object:
 
 
 def _content(message: Message) -> list[Object]:
-    """What a user or a tool says. Files go first, where Claude reads them best."""
+    """What a user or a tool says."""
     blocks = [_media(each) for each in media_of(message)]
     text = text_of(message)
     if isinstance(text, Raw) or text.strip():

@@ -108,7 +108,7 @@ class Chat(Struct, frozen=True):
             return [Raw(dumps({"role": message.role, "content": text}))]
         parts = [self._part(each) for each in media]
         if text:
-            parts.insert(0, {"type": "text", "text": text})
+            parts.append({"type": "text", "text": text})
         return [Raw(dumps({"role": message.role, "content": parts}))]
 
     def _part(self, attachment: Attachment) -> Object:

@@ -46,7 +46,7 @@ def name_of(attachment: Attachment) -> str:
 
 
 def media_of(message: Message) -> list[Attachment]:
-    """A message's images and PDFs, which each protocol writes in its own way."""
+    """A message's images and PDFs. They go before its text, as small models miss them after it."""
     return [each for each in message.attachments if not is_text(each)]
 
 

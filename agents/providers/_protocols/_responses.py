@@ -96,7 +96,7 @@ def _content(message: Message) -> Json:
     parts = [_part(each) for each in media_of(message)]
     if not parts:
         return text
-    return [{"type": "input_text", "text": text}, *parts] if text else parts
+    return [*parts, {"type": "input_text", "text": text}] if text else parts
 
 
 def _part(attachment: Attachment) -> Object:

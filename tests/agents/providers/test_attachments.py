@@ -71,7 +71,7 @@ async def test_an_image_is_a_data_url_or_bare_base64():
     assert (await sent(CHAT, asking(PNG, text=""))).json["messages"][0]["content"] == [
         {"type": "image_url", "image_url": {"url": url}}
     ]
-    assert (await sent(RESPONSES, asking(PNG))).json["input"][0]["content"][1]["image_url"] == url
+    assert (await sent(RESPONSES, asking(PNG))).json["input"][0]["content"][0]["image_url"] == url
     [image, _] = (await sent(ANTHROPIC, asking(PNG))).json["messages"][0]["content"]
     assert image["source"] == {"type": "base64", "media_type": "image/png", "data": encoded(PNG)}
     assert (await sent(OLLAMA, asking(PNG))).json["messages"][0]["images"] == [encoded(PNG)]
@@ -79,7 +79,7 @@ async def test_an_image_is_a_data_url_or_bare_base64():
 
 @pytest.mark.parametrize(("prefix", "kind"), [("gemini", "image_url"), ("mistral", "document_url")])
 async def test_a_pdf_goes_in_the_part_that_the_vendor_takes(prefix, kind):
-    part = (await sent(CHAT, asking(PDF), prefix)).json["messages"][0]["content"][1]
+    part = (await sent(CHAT, asking(PDF), prefix)).json["messages"][0]["content"][0]
     assert part["type"] == kind
     assert f"data:application/pdf;base64,{encoded(PDF)}" in json.dumps(part[kind])
 
@@ -88,7 +88,7 @@ async def test_over_chat_a_tools_image_follows_all_the_results_and_says_whose_it
     messages = (await sent(CHAT, returning(PNG))).json["messages"]
     assert [message["role"] for message in messages] == ["user", "assistant", "tool", "tool", "user"]
     assert "chart.png" in messages[2]["content"]
-    assert "not from the user" in messages[4]["content"][0]["text"]
+    assert "not from the user" in messages[4]["content"][1]["text"]
 
 
 @pytest.mark.parametrize("protocol", [CHAT, RESPONSES, ANTHROPIC], ids=name_of)

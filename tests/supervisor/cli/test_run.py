@@ -47,7 +47,7 @@ def test_files_are_attached_once_and_the_command_to_go_on_leaves_them_out(creche
     ]
     done = creche("run", *words, "--session", "bill", status=3)
     [request] = model.requests
-    assert [part["type"] for part in request["messages"][0]["content"]] == ["text", "file", "image_url"]
+    assert [part["type"] for part in request["messages"][0]["content"]] == ["file", "image_url", "text"]
     assert request["reasoning_effort"] == "low"
     assert done.stderr.endswith("creche run agent.toml --reasoning low --session bill\n")
     shown = creche("show", "bill").stdout
