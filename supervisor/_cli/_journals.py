@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from ...agents import ConfigError
-from .._journal._sqlite import APPLICATION_ID
 from ._progress import Snapshot
 
+_APPLICATION_ID = b"CRCH"  # What the format of a journal puts in SQLite's header.
 _STALE = 10  # Seconds after which a status file is that of a batch that was killed.
 
 
@@ -74,7 +74,7 @@ def _is_journal(path: Path) -> bool:
                 header = file.read(72)
             # A young journal's mark is still in its write-ahead log, but then its runner has left a file.
             return header.startswith(b"SQLite format 3\0") and (
-                header[68:] == APPLICATION_ID.to_bytes(4)
+                header[68:] == _APPLICATION_ID
                 or any(path.parent.glob(f"{glob.escape(path.name)}-runner-*"))
             )
     return False

@@ -2,7 +2,6 @@
 
 import contextlib
 import getpass
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from ._journals import find_journal, journals_here, read_status
 from ._progress import answer_of, why
 from ._process import COMPLETED, FELL_SHORT
 from ._sessions import find_session
+from ._stdin import text_of
 from ._terminal import one_line, out, say
 
 _NEW_JOURNAL = "creche.journal"
@@ -23,7 +23,7 @@ async def submit(given: str | None, agent: str, prompt: str, waits: bool, option
     """Print the session's id, or with `waits` its answer. Returns the exit status."""
     location = find_journal(given) if given or journals_here() else _NEW_JOURNAL
     async with open_sessions(location) as sessions:
-        id = await sessions.submit(agent, text_of(prompt), **options)
+        id = await sessions.submit(agent, text_of(prompt, "prompt"), **options)
         if not waits:
             out(id)
             return COMPLETED
@@ -39,7 +39,7 @@ async def submit(given: str | None, agent: str, prompt: str, waits: bool, option
 async def send(given: str | None, id: str, text: str, wake: bool, key: str | None) -> None:
     async with open_sessions(find_journal(given), create=False) as sessions:
         info = await find_session(sessions, id)
-        await sessions.send(info.id, text_of(text), wake=wake, key=key)
+        await sessions.send(info.id, text_of(text, "mail"), wake=wake, key=key)
     is_unheard = info.status in _AT_REST and not wake
     say("Sent. It is read when the session next runs; --wake would start a run." if is_unheard else "Sent.")
 
@@ -102,18 +102,10 @@ def user_name() -> str | None:
     return None
 
 
-def text_of(argument: str) -> str:
-    """An argument, or for `-` standard input."""
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if argument == "-" else argument
-    if not text.strip():
-        raise ConfigError("the text is empty; say what the agent should read")
-    return text
-
-
 def _json_or_text(argument: str | None) -> Any:
     if argument is None:
         return None
-    text = text_of(argument)
+    text = text_of(argument, "value")
     try:
         return loads(text)
     except ValueError as error:

@@ -40,16 +40,14 @@ def run(
     from .._converse import converse, message_of, split_words, without_input
     from .._process import prepare_process
     from .._setup import load_setup
+    from .._stdin import text_of
 
     agent, prompt = split_words(words, has_model=bool(flags["model"]), has_session=bool(session))
     again = without_input(sys.argv[1:], prompt)
     prepare_process(log_json=log_json)
     setup = load_setup(agent, **flags)
     setup.check_models()
-    prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt == "-" else prompt
-    if prompt is not None and not prompt.strip():
-        raise click.UsageError("the prompt is empty; say what the agent should do")
     if attach and prompt is None:
         raise click.UsageError("--attach goes with a prompt; say what the agent should do with the file")
-    message = None if prompt is None else message_of(prompt, attach)
+    message = None if prompt is None else message_of(text_of(prompt, "prompt"), attach)
     return run_async(converse, setup, message, session, journal, in_json, again)

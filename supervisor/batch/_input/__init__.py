@@ -3,6 +3,7 @@
 from ._formats import open_records
 from ._input import Input, Row, open_input, open_rows, temporary_database
 from ._reading import BadLine, Reading, Record, is_results_header, shown
+from ._text import guess_encoding
 
 __all__ = [
     "BadLine",
@@ -10,6 +11,7 @@ __all__ = [
     "Reading",
     "Record",
     "Row",
+    "guess_encoding",
     "is_results_header",
     "open_input",
     "open_records",

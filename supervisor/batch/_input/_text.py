@@ -85,13 +85,20 @@ def _decoded(chunks: Iterator[bytes], reading: Reading) -> Iterator[tuple[str, s
     yield encoding, decoder.decode(b"", final=True)
 
 
-def _detect(data: bytes, reading: Reading) -> str:
+def guess_encoding(data: bytes) -> str | None:
+    """The encoding that some text is likeliest to be in, or `None` if the bytes are no text."""
+    if data.isascii() and b"\0" not in data:
+        return "utf-8"
     import chardet
 
     guesses = chardet.detect_all(
         data, ignore_threshold=True, max_bytes=len(data), include_encodings=_CANDIDATES, prefer_superset=True
     )
-    encoding = max(guesses, key=lambda it: it["confidence"] + _HEAD_START.get(it["encoding"], 0))["encoding"]
+    return max(guesses, key=lambda it: it["confidence"] + _HEAD_START.get(it["encoding"], 0))["encoding"]
+
+
+def _detect(data: bytes, reading: Reading) -> str:
+    encoding = guess_encoding(data)
     if encoding is None:
         raise BadLine(None, "this is a binary file, not text; export the rows as CSV or JSON Lines")
     if not encoding.lower().startswith("utf"):
