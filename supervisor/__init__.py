@@ -30,7 +30,7 @@ if TYPE_CHECKING:
         Rules,
     )
     from ._pools import AsyncioPool, AsyncioSession, AsyncioSessions, Pool, PoolSession, PoolSessions
-    from ._record import Approval, Result, RunError, SessionInfo, WaitInfo
+    from ._record import Approval, Result, RunError, SessionInfo, Total, WaitInfo
     from ._run import handoff, mail_tool, subagent
     from ._sessions import Entry, Sessions, open_sessions
 else:
@@ -102,6 +102,7 @@ __all__ = [
     "Sessions",
     "Statistics",
     "Supervisor",
+    "Total",
     "UnknownSession",
     "WaitInfo",
     "events",

@@ -16,7 +16,7 @@ import trio
 
 from ...agents._base import Json, clean, protected
 from .._errors import JournalError, SessionBusy
-from .._record import SessionInfo
+from .._record import SessionInfo, Total
 from .._record import entries as e
 from .._time import wall_time
 from ._claim import DurableClaim
@@ -130,6 +130,10 @@ class DurableJournal:
 
     async def counts(self, *, agent: str | None = None, group: str | None = None) -> dict[str, int]:
         return await self._alone(lambda: self._store.query(lambda reader: reader.counts(agent, group)))
+
+    async def totals(self, statuses: Sequence[str], since: float, every: float) -> Sequence[Total]:
+        query = self._store.query
+        return await self._alone(lambda: query(lambda reader: reader.totals(statuses, since, every)))
 
     async def asking(self, *, after: str | None, limit: int) -> Sequence[str]:
         return await self._alone(lambda: self._store.query(lambda reader: reader.asking(after, limit)))

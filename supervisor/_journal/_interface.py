@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from ...agents._base import Json
-from .._record import Below, Record, SessionInfo
+from .._record import Below, Record, SessionInfo, Total
 from .._record import entries as e
 
 Letter = tuple[str, e.Mailed]
@@ -149,6 +149,10 @@ class Journal(Protocol):
 
     async def counts(self, *, agent: str | None = None, group: str | None = None) -> dict[str, int]:
         """How many sessions there are of each status that has any."""
+        ...
+
+    async def totals(self, statuses: Sequence[str], since: float, every: float) -> Sequence[Total]:
+        """Of the sessions that have ended with one of `statuses` after `since`, in no order."""
         ...
 
     async def asking(self, *, after: str | None, limit: int) -> Sequence[str]:

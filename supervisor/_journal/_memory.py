@@ -25,12 +25,14 @@ from .._record import (
     Record,
     SessionInfo,
     Suspended,
+    Total,
     info_of,
     is_unfinished,
     lifecycle,
     listing_of,
     open_children,
     state_after,
+    totals_of,
 )
 from .._record import entries as e
 from .._time import wall_time
@@ -150,6 +152,10 @@ class MemoryJournal:
         filter = Filter(agent=agent, group=group)
         infos = self._each_info(list(self._sessions))
         return collections.Counter(info.status for info in infos if _passes(info, filter))
+
+    async def totals(self, statuses: Sequence[str], since: float, every: float) -> Sequence[Total]:
+        infos = self._each_info(list(self._sessions))
+        return totals_of((info for info in infos if info.status in statuses), since, every)
 
     async def asking(self, *, after: str | None, limit: int) -> Sequence[str]:
         sessions = filter(None, map(self._find_opened, list(self._sessions)))

@@ -106,6 +106,7 @@ class PoolSessions(Handle[Sessions]):
     get_many = _method(Sessions.get_many)
     list = _method(Sessions.list)
     counts = _method(Sessions.counts)
+    totals = _method(Sessions.totals)
     record = _method(Sessions.record)
     result = _method(Sessions.result, is_work=False)
     results = _method(Sessions.results)

@@ -30,8 +30,10 @@ from ._outputs import UNREAD, output_name
 from ._parts import OpenCall, digest_of
 from ._record import Record
 from ._result import Approval, Result, RunError, approvals_of, earlier_result, result_of, split_approval_id
+from ._totals import ENDED, Total, totals_of
 
 __all__ = [
+    "ENDED",
     "NEVER",
     "NOW",
     "STATUSES",
@@ -50,6 +52,7 @@ __all__ = [
     "RunError",
     "SessionInfo",
     "Suspended",
+    "Total",
     "WaitInfo",
     "Waiting",
     "approval_id",
@@ -69,6 +72,7 @@ __all__ = [
     "result_of",
     "split_approval_id",
     "state_after",
+    "totals_of",
     "tree_of",
     "waiting_ending",
     "waits_of",

@@ -54,9 +54,9 @@ class Entry:
     """Its other fields, as JSON."""
 
 
-def entries_of(session_id: str, lines: Sequence[Line]) -> list[Entry]:
-    """A whole history, in which each `asked` has its approval's id too."""
-    opened = next((line.entry for line in lines if isinstance(line.entry, e.Opened)), None)
+def entries_of(session_id: str, lines: Sequence[Line], opened: e.Opened | None) -> list[Entry]:
+    """A history, in which each `asked` has its approval's id too. `opened` is for one that lacks its own."""
+    opened = next((line.entry for line in lines if isinstance(line.entry, e.Opened)), opened)
     entries = [entry_of(session_id, line) for line in lines]
     for entry in entries:
         if entry.kind == "asked":

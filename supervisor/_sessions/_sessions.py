@@ -29,11 +29,13 @@ from .._policy import (
     screen,
 )
 from .._record import (
+    ENDED,
     STATUSES,
     Approval,
     Record,
     Result,
     SessionInfo,
+    Total,
     WaitInfo,
     Waiting,
     approvals_of,
@@ -62,6 +64,7 @@ from ._reading import Standing, read_below, read_known, root_of, standing_of
 
 MAX_PAGE = 10_000
 
+_ALL_TIME = 1e11  # Seconds in a period that holds every session.
 _RUNNER_CHECK = 0.5  # Seconds between looks at whether the runner of a session being cancelled has died.
 
 
@@ -127,14 +130,35 @@ class Sessions:
         await trio.lowlevel.checkpoint()
         return dict(await self._journal.counts(agent=agent, group=group))
 
-    async def record(self, id: str | int) -> builtins.list[Entry]:
-        """All that has happened in a session, oldest first."""
+    async def totals(
+        self, *, status: str | None = None, since: float = 0, every: float | None = None
+    ) -> builtins.list[Total]:
+        """The sessions whose last run ended after `since`, counted by status and reason, oldest first.
+
+        With `every`, each period of that many seconds is counted apart. It reads one index entry for each.
+        """
+        if status is not None and status not in ENDED:
+            raise ConfigError(f"no run ends with the status {status!r}; {suggest(str(status), ENDED)}")
+        check_number("since", since, zero=True)
+        if every is not None:
+            check_number("every", every)
+        await trio.lowlevel.checkpoint()
+        statuses = ENDED if status is None else (status,)
+        period = min(every or _ALL_TIME, _ALL_TIME)
+        totals = await self._journal.totals(statuses, float(min(since, _ALL_TIME)), float(period))
+        return sorted(totals, key=lambda total: (total.start, total.status, total.reason or ""))
+
+    async def record(self, id: str | int, *, after: int | None = None) -> builtins.list[Entry]:
+        """All that has happened in a session, oldest first, less the entries numbered up to `after`."""
+        if after is not None:
+            check_number("after", after, whole=True, zero=True)
         await trio.lowlevel.checkpoint()
         id = checked_id(id)
-        lines = await self._journal.history(id)
+        lines = await self._journal.history(id, -1 if after is None else after)
         if lines is None:
             raise UnknownSession(id)
-        return entries_of(id, lines)
+        lacks_opening = after is not None and any(isinstance(line.entry, e.Asked) for line in lines)
+        return entries_of(id, lines, (await self._read(id)).opened if lacks_opening else None)
 
     def watch(self, id: str | int, after: int | None = None, *, follow: bool = False) -> Watch:
         """The entries numbered above `after`, as they are recorded, for `async for`.

@@ -7,7 +7,7 @@ import collections
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ..._record import SessionInfo
+from ..._record import SessionInfo, Total, totals_of
 from .._interface import Filter
 from .._memory import _passes as passes
 from ._database import Database, Rows, execute_in
@@ -73,6 +73,10 @@ class Format1Reader(Reader):
             where = f"NOT {_IS_SETTLED}"
         counts.update(info.status for info in self._scan(where) if passes(info, filter))
         return counts
+
+    def totals(self, statuses: Sequence[str], since: float, every: float) -> Sequence[Total]:
+        infos = self._scan(f"updated > {since!r}")
+        return totals_of((info for info in infos if info.status in statuses), since, every)
 
     def asking(self, after: str | None, limit: int) -> Sequence[str]:
         """Format 1 has no times, so they are in the order of their ids."""

@@ -10,12 +10,13 @@ from typing import Any
 
 from ....agents._base import clean
 from ..._errors import JournalError
-from ..._record import STATUSES, SessionInfo
+from ..._record import STATUSES, SessionInfo, Total
 from .._interface import Filter, Line, Stored
 from ._database import Database, placeholders
 from ._records import Records
 from ._rows import Row, key_of, read_rows
 from ._runners import Runners
+from ._schema import HAS_ENDED
 
 Condition = tuple[str, Sequence[Any]]
 """SQL, and the values for its placeholders."""
@@ -83,6 +84,16 @@ class Reader:
             ((count,),) = self._db.execute(f"SELECT count(*) FROM sessions WHERE {where}", values)
             counts[status] += count
         return +counts
+
+    def totals(self, statuses: Sequence[str], since: float, every: float) -> Sequence[Total]:
+        # It rounds down in the one way that both databases have.
+        sql = f"""SELECT round((updated - ?) / ? - 0.5), reason, count(*), sum(cost) FROM sessions
+            WHERE {HAS_ENDED} AND status = ? AND updated > ? GROUP BY 1, 2"""
+        return [
+            Total(start=since + max(0, period) * every, status=status, reason=reason, count=count, cost=cost)
+            for status in statuses
+            for period, reason, count, cost in self._db.execute(sql, (since, every, status, since))
+        ]
 
     def asking(self, after: str | None, limit: int) -> Sequence[str]:
         orphaned, values = self._orphaned()

@@ -70,6 +70,8 @@ class Row(Struct, eq=False, gc=False):
     abandoned: int = 0
     """Whether a claimant has died or been replaced since the last release."""
     details: str = "{}"
+    cost: float | None = None
+    """For sums, so a subagent's session has none: its parent's includes it."""
 
     @property
     def is_session(self) -> bool:
@@ -86,6 +88,7 @@ class Row(Struct, eq=False, gc=False):
         self.priority = float(listing.priority)
         self.adoptable = int(listing.is_adoptable)
         self.asking_since = listing.asking_since
+        self.cost = None if listing.parent else listing.cost
         details = Details(
             agent=listing.agent,
             group=listing.group,

@@ -10,6 +10,9 @@ TABLES = {
 }
 """Those that a journal of each format must have."""
 
+HAS_ENDED = "status IN ('completed', 'failed', 'limited', 'cancelled')"
+"""SQLite uses a partial index only for a query that repeats its condition word for word."""
+
 _RECORDS = (
     """CREATE TABLE entries (
         session TEXT NOT NULL, seq INTEGER NOT NULL, entry TEXT NOT NULL, at DOUBLE PRECISION,
@@ -29,7 +32,8 @@ NEW_TABLES = (
         status TEXT NOT NULL, reason TEXT, parent TEXT, agent TEXT NOT NULL, group_name TEXT NOT NULL,
         queue TEXT NOT NULL, priority DOUBLE PRECISION NOT NULL, adoptable INTEGER NOT NULL,
         due DOUBLE PRECISION, ready INTEGER, asking_since DOUBLE PRECISION,
-        claimant TEXT, released_by TEXT, abandoned INTEGER NOT NULL, details TEXT NOT NULL)""",
+        claimant TEXT, released_by TEXT, abandoned INTEGER NOT NULL, details TEXT NOT NULL,
+        cost DOUBLE PRECISION)""",
     "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data {bytes} NOT NULL)",
     "CREATE TABLE blob_refs (session TEXT NOT NULL, digest TEXT NOT NULL, PRIMARY KEY (session, digest))",
     """CREATE TABLE changes (
@@ -52,6 +56,7 @@ NEW_INDEXES = (
     """CREATE INDEX sessions_of_group_by_age ON sessions (group_name, status, created, incarnation)
         WHERE group_name <> ''""",
     "CREATE INDEX sessions_asking ON sessions (asking_since, id) WHERE asking_since IS NOT NULL",
+    f"CREATE INDEX sessions_ended ON sessions (status, updated, reason, cost) WHERE {HAS_ENDED}",
     # For scheduling.
     "CREATE INDEX sessions_later ON sessions (queue, agent, due) WHERE ready = 0",
     """CREATE INDEX sessions_ready ON sessions (queue, agent, priority, group_name, due, incarnation)
