@@ -1,13 +1,13 @@
 """A handle on one session."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Unpack
 
 import attrs
 import trio
 
 from ...agents import Attachment, ConfigError, Message, Step, Usage
-from ...agents._base import protected, protected_block
+from ...agents._base import OutputT, protected, protected_block
 from ...agents._core import Role
 from .._errors import JournalError, SessionBusy
 from .._policy import RUN_OPTIONS, Input, RunConfig, RunOptions, RunRequest, given, messages_of
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _RUNNER_CHECK = 0.5  # Seconds between looks at whether a runner in another process has died.
 
 
-class Session:
+class Session(Generic[OutputT]):
     """A conversation and its mailbox. It holds a task only while it runs."""
 
     def __init__(self, fleet: Fleet, state: SessionState, config: RunConfig) -> None:
@@ -70,7 +70,7 @@ class Session:
 
     async def run(
         self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
-    ) -> Result:
+    ) -> Result[OutputT]:
         """Say `text`, if any, and run until the model answers.
 
         With no text it reads its mail or goes on where it stopped; a cancelled run does so only with
@@ -117,7 +117,7 @@ class Session:
         is_same_run = self._state.record and self._state.record.run.number == number
         return _step_of(result, length, usage if is_same_run else Usage())
 
-    async def result(self) -> Result:
+    async def result(self) -> Result[OutputT]:
         """Wait for the run under way, here or in another process, or else return the last result."""
         fleet, state = self._fleet, self._state
         await trio.lowlevel.checkpoint()

@@ -8,7 +8,7 @@ import trio
 
 from ...agents import Agent
 from ...agents._agent import output_of, providers_of
-from ...agents._base import check_number, protected, protected_block
+from ...agents._base import OutputT, check_number, protected, protected_block
 from .._policy import (
     JOB_OPTIONS,
     Allow,
@@ -64,7 +64,9 @@ class Supervisor:
         """The sessions in its journal, or without one, those that this process remembers."""
         return self._sessions
 
-    async def run(self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]) -> Result:
+    async def run(
+        self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> Result[OutputT]:
         """Run a session and wait for its result. If the caller is cancelled, the session is suspended.
 
         A known `id` takes the same input, or none. Its result is returned if it completed, and otherwise
@@ -75,7 +77,9 @@ class Supervisor:
         await trio.lowlevel.checkpoint()
         return await self._fleet.run(opening)
 
-    async def spawn(self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]) -> Session:
+    async def spawn(
+        self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> Session[OutputT]:
         """Start a session as `run` does, and return once it is recorded, or raise `JournalError`.
 
         It waits while the queue is full.
@@ -88,8 +92,8 @@ class Supervisor:
 
     @protected
     async def create(
-        self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]
-    ) -> Session:
+        self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> Session[OutputT]:
         """An idle session, reattached if its `id` is known. Run options given here hold for all its runs."""
         job = Job(input, **options)
         config = self._config(agent, job.options)
@@ -112,8 +116,8 @@ class Supervisor:
 
     @protected_block
     async def map(
-        self, agent: Agent, jobs: Jobs, **options: Unpack[JobOptions]
-    ) -> AsyncGenerator[AsyncIterator[Result]]:
+        self, agent: Agent[OutputT], jobs: Jobs, **options: Unpack[JobOptions]
+    ) -> AsyncGenerator[AsyncIterator[Result[OutputT]]]:
         """Run many jobs, read lazily, and give their results as they finish.
 
         A job that cannot start gives a failed result. Leaving the block suspends those still running.
@@ -149,7 +153,7 @@ class Supervisor:
         """Answer an approval. The same answer again changes nothing; a different one raises `ConfigError`."""
         await self._sessions.decide(id, decision, by=by)
 
-    async def get(self, id: str | int, *, agent: Agent | None = None) -> Result | None:
+    async def get(self, id: str | int, *, agent: Agent[OutputT] | None = None) -> Result[OutputT] | None:
         """A session's last result, or `None` if it is unknown, has not run, or is running.
 
         A typed output is an instance of its type if this process has imported that, or `agent` is given.

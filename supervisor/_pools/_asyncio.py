@@ -5,15 +5,16 @@ import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 import outcome
 
 from ...agents import Agent, ConfigError
+from ...agents._base import OutputT
 from .._errors import Closed
 from .._fleet import Session, Supervisor, open_supervisor
 from .._fleet._chains import Chain
-from .._policy import Input, Job, JobOptions
+from .._policy import Input, Job, JobOptions, RunOptions
 from .._record import Result
 from .._sessions import Entry, Sessions
 from ._bridge import Bridge, pool_options
@@ -59,17 +60,6 @@ def _method(
     return call
 
 
-def _session_method(
-    method: Callable[Concatenate[_S, _P], Awaitable[Session]],
-) -> Callable[Concatenate[Handle[_S], _P], Coroutine[Any, Any, "AsyncioSession"]]:
-    @functools.wraps(method)
-    async def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> AsyncioSession:
-        bridge, function = bind(self, method, *args, **options)
-        return AsyncioSession(bridge, await _wait(bridge, function))
-
-    return call
-
-
 def _block_method(
     method: Callable[Concatenate[_S, _P], AbstractAsyncContextManager[AsyncIterator[_T]]],
 ) -> Callable[Concatenate[Handle[_S], _P], AbstractAsyncContextManager[AsyncIterator[_T]]]:
@@ -99,15 +89,23 @@ class _Items(Reader[_T]):
         return item.unwrap()
 
 
-class AsyncioSession(SessionHandle):
+class AsyncioSession(SessionHandle, Generic[OutputT]):
     """A `Session` for asyncio."""
 
     send = _method(Session.send)
-    run = _method(Session.run)
     step = _method(Session.step)
-    result = _method(Session.result)
     cancel = _method(Session.cancel)
     stream = _block_method(Session.stream)
+
+    async def run(
+        self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
+    ) -> Result[OutputT]:
+        """Say `text`, if any, and run until the model answers."""
+        return await _wait(*bind(self, Session[OutputT].run, text, rerun=rerun, **options))
+
+    async def result(self) -> Result[OutputT]:
+        """Wait for the run under way, here or in another process, or else return the last result."""
+        return await _wait(*bind(self, Session[OutputT].result))
 
 
 class _Watch(_Items[Entry]):
@@ -168,8 +166,6 @@ class AsyncioPool(SupervisorHandle):
             return object.__getattribute__(self, name)
 
     run = _method(Supervisor.run)
-    spawn = _session_method(Supervisor.spawn)
-    create = _session_method(Supervisor.create)
     map = _block_method(open_map)
     approvals = _method(Supervisor.approvals)
     decide = _method(Supervisor.decide)
@@ -182,9 +178,25 @@ class AsyncioPool(SupervisorHandle):
         """The sessions in its journal, or without one, those that this process remembers."""
         return AsyncioSessions(self._bridge, self._target.sessions)
 
+    async def spawn(
+        self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> AsyncioSession[OutputT]:
+        """Start a session as `run` does, and return once it is recorded."""
+        return AsyncioSession(
+            self._bridge, await _wait(*bind(self, Supervisor.spawn, agent, input, **options))
+        )
+
+    async def create(
+        self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> AsyncioSession[OutputT]:
+        """An idle session, reattached if its `id` is known. Run options given here hold for all its runs."""
+        return AsyncioSession(
+            self._bridge, await _wait(*bind(self, Supervisor.create, agent, input, **options))
+        )
+
     def submit(
-        self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]
-    ) -> asyncio.Future[Result]:
+        self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> asyncio.Future[Result[OutputT]]:
         """Start a `run`, and return its future. Cancelling that suspends the session."""
         job, loop = Job(input, **options), asyncio.get_running_loop()
         bridge, run = bind(self, Supervisor.run, agent, job.input or None, **job.options)

@@ -6,17 +6,17 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 import outcome
 import trio
 
 from ...agents import Agent
-from ...agents._base import in_thread
+from ...agents._base import OutputT, in_thread
 from .._errors import Closed
 from .._fleet import Session, Supervisor, open_supervisor
 from .._fleet._chains import Chain
-from .._policy import Input, Job, JobOptions
+from .._policy import Input, Job, JobOptions, RunOptions
 from .._record import Result
 from .._sessions import Entry, Sessions
 from ._bridge import Bridge, pool_options, wait_for
@@ -28,24 +28,16 @@ _S = TypeVar("_S")
 _T = TypeVar("_T")
 
 
+def _wait(bridge: Bridge, function: Callable[[], Awaitable[_T]], *, is_work: bool = True) -> _T:
+    return bridge.wait(function, is_work=is_work)
+
+
 def _method(
     method: Callable[Concatenate[_S, _P], Awaitable[_T]], *, is_work: bool = True
 ) -> Callable[Concatenate[Handle[_S], _P], _T]:
     @functools.wraps(method)
     def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> _T:
-        bridge, function = bind(self, method, *args, **options)
-        return bridge.wait(function, is_work=is_work)
-
-    return call
-
-
-def _session_method(
-    method: Callable[Concatenate[_S, _P], Awaitable[Session]],
-) -> Callable[Concatenate[Handle[_S], _P], "PoolSession"]:
-    @functools.wraps(method)
-    def call(self: Handle[_S], /, *args: _P.args, **options: _P.kwargs) -> PoolSession:
-        bridge, function = bind(self, method, *args, **options)
-        return PoolSession(bridge, bridge.wait(function))
+        return _wait(*bind(self, method, *args, **options), is_work=is_work)
 
     return call
 
@@ -80,15 +72,23 @@ class _Items(Reader[_T]):
             raise StopIteration from None
 
 
-class PoolSession(SessionHandle):
+class PoolSession(SessionHandle, Generic[OutputT]):
     """A `Session` whose methods block."""
 
     send = _method(Session.send)
-    run = _method(Session.run)
     step = _method(Session.step)
-    result = _method(Session.result)
     cancel = _method(Session.cancel)
     stream = _block_method(Session.stream)
+
+    def run(
+        self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
+    ) -> Result[OutputT]:
+        """Say `text`, if any, and run until the model answers."""
+        return _wait(*bind(self, Session[OutputT].run, text, rerun=rerun, **options))
+
+    def result(self) -> Result[OutputT]:
+        """Wait for the run under way, here or in another process, or else return the last result."""
+        return _wait(*bind(self, Session[OutputT].result))
 
 
 class _Watch(_Items[Entry]):
@@ -157,8 +157,6 @@ class Pool(SupervisorHandle):
         self._room = threading.Semaphore(options["max_sessions"] + options["max_queued"])
 
     run = _method(Supervisor.run)
-    spawn = _session_method(Supervisor.spawn)
-    create = _session_method(Supervisor.create)
     map = _block_method(open_map)
     approvals = _method(Supervisor.approvals)
     decide = _method(Supervisor.decide)
@@ -171,9 +169,21 @@ class Pool(SupervisorHandle):
         """The sessions in its journal, or without one, those that this process remembers."""
         return PoolSessions(self._bridge, self._target.sessions)
 
+    def spawn(
+        self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> PoolSession[OutputT]:
+        """Start a session as `run` does, and return once it is recorded."""
+        return PoolSession(self._bridge, _wait(*bind(self, Supervisor.spawn, agent, input, **options)))
+
+    def create(
+        self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> PoolSession[OutputT]:
+        """An idle session, reattached if its `id` is known. Run options given here hold for all its runs."""
+        return PoolSession(self._bridge, _wait(*bind(self, Supervisor.create, agent, input, **options)))
+
     def submit(
-        self, agent: Agent, input: Input | None = None, **options: Unpack[JobOptions]
-    ) -> Future[Result]:
+        self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> Future[Result[OutputT]]:
         """Start a `run`, and return its future. Cancelling that suspends the session.
 
         It waits while `max_sessions + max_queued` futures are unfinished.

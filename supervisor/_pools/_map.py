@@ -9,7 +9,7 @@ import outcome
 import trio
 
 from ...agents import Agent
-from ...agents._base import host_loop, in_asyncio, in_thread, open_plain_nursery
+from ...agents._base import OutputT, host_loop, in_asyncio, in_thread, open_plain_nursery
 from .._fleet import Jobs, Supervisor, check_jobs
 from .._policy import JobOptions
 from .._record import Result
@@ -18,8 +18,8 @@ from ._host import hosted_job
 
 @contextlib.asynccontextmanager
 async def open_map(
-    supervisor: Supervisor, agent: Agent, jobs: Jobs, **options: Unpack[JobOptions]
-) -> AsyncGenerator[AsyncIterator[Result]]:
+    supervisor: Supervisor, agent: Agent[OutputT], jobs: Jobs, **options: Unpack[JobOptions]
+) -> AsyncGenerator[AsyncIterator[Result[OutputT]]]:
     """Run many jobs, read lazily, and give their results as they finish.
 
     A job that cannot start gives a failed result. Leaving the block suspends those still running.

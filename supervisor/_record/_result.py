@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Never, cast, overload
 
 import attrs
 
 from ...agents import CrecheError, Message, ProviderError, ToolCall, Usage
-from ...agents._base import dumps, plain
+from ...agents._base import OutputT, dumps, plain
 from ...agents._core import NO_USAGE
 from ...agents._schema import Output
 from .._errors import JournalError
@@ -44,8 +44,8 @@ class _Holder:
 
 
 @attrs.frozen(kw_only=True)
-class Result(_Holder):
-    """How a run ended or paused. The counts are those of the run, across all its pauses."""
+class _Result(_Holder):
+    """A result's fields. `Result` adds the type of its output."""
 
     session_id: str
     status: e.Status
@@ -80,11 +80,39 @@ class Result(_Holder):
         thought = [f"Thought: {answer.thinking}"] if answer.thinking else []
         return "\n".join([*_scratchpad(steps), *thought, f"Final Answer: {answer.content}"])
 
-    def raise_for_status(self) -> Self:
-        """Raise `RunError` unless the run completed."""
+
+class Result(_Result, Generic[OutputT]):
+    """How a run ended or paused. The counts are those of the run, across all its pauses.
+
+    To type checkers, a `Result[Invoice]` has an `output` of `Invoice | None`, and a bare one of `Any`.
+    """
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+        output: "_OutputOrNone"
+
+    def raise_for_status(self) -> "_Completed[OutputT]":
+        """This result, which is then known to have an output. Raises `RunError` unless the run completed."""
         if self.status != "completed":
             raise RunError(self) from self.error
-        return self
+        return cast("_Completed[OutputT]", self)
+
+
+if TYPE_CHECKING:
+
+    class _OutputOrNone:
+        """A plain `OutputT | None` would make every use of an untyped output an error."""
+
+        @overload
+        def __get__(self, result: Result[Never], owner: Any, /) -> Any: ...  # Only `Result[Any]` is one.
+        @overload
+        def __get__(self, result: Result[OutputT], owner: Any, /) -> OutputT | None: ...
+        def __get__(self, result: Any, owner: Any, /) -> Any: ...
+
+    class _Completed(Result[OutputT]):
+        @property
+        def output(self) -> OutputT: ...  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
 class RunError(CrecheError):

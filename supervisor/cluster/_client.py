@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import Any, Unpack
+from typing import Any, Generic, Unpack
 
 from msgspec.structs import replace
 
 from ...agents import Agent, ConfigError, Message
 from ...agents._agent import output_of
-from ...agents._base import check_number, protected_block
+from ...agents._base import OutputT, check_number, protected_block
 from ...agents._core import Role
 from ...agents._schema import Output
 from .._errors import ClusterError, SessionBusy, UnknownSession
@@ -94,24 +94,24 @@ class Cluster:
         return self._sessions
 
     async def run(
-        self, agent: Agent | str, input: Input | None = None, **options: Unpack[JobOptions]
-    ) -> Result:
+        self, agent: Agent[OutputT] | str, input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> Result[OutputT]:
         """Run a session and wait for its result. A known `id` is joined, continued or returned."""
         job = Job(input, **options)
         id = await self._submit(agent, job.input, job.options)
         return await self._wait(id, agent, job.input)
 
     async def spawn(
-        self, agent: Agent | str, input: Input | None = None, **options: Unpack[JobOptions]
-    ) -> "ClusterSession":
+        self, agent: Agent[OutputT] | str, input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> "ClusterSession[OutputT]":
         """Start a session as `run` does, and return once both the journal and Temporal have it."""
         job = Job(input, **options)
         return ClusterSession(self, await self._submit(agent, job.input, job.options), agent, job.options)
 
     @protected_block
     async def map(
-        self, agent: Agent | str, jobs: Jobs, **options: Unpack[JobOptions]
-    ) -> AsyncGenerator[AsyncIterator[Result]]:
+        self, agent: Agent[OutputT] | str, jobs: Jobs, **options: Unpack[JobOptions]
+    ) -> AsyncGenerator[AsyncIterator[Result[OutputT]]]:
         """Run many jobs, read lazily, and give their results as they finish.
 
         A job that cannot start gives a failed result. Those started go on if the block is left.
@@ -126,7 +126,7 @@ class Cluster:
         async with open_results(jobs, run, self._max_sessions, lambda: False) as results:
             yield results
 
-    async def get(self, id: str | int, *, agent: Agent | None = None) -> Result | None:
+    async def get(self, id: str | int, *, agent: Agent[OutputT] | None = None) -> Result[OutputT] | None:
         """A session's last result, or `None` if it is unknown, queued or running."""
         standing = await read_standing(self._journal, checked_id(id))
         if standing is None or not standing.record.run.number or standing.is_under_way:
@@ -219,7 +219,7 @@ class Cluster:
                 await changes.wait()
 
 
-class ClusterSession:
+class ClusterSession(Generic[OutputT]):
     """A handle on a session that the workers run."""
 
     def __init__(self, cluster: Cluster, id: str, agent: Agent | str, options: Mapping[str, Any]) -> None:
@@ -231,7 +231,7 @@ class ClusterSession:
     def __repr__(self) -> str:
         return f"<ClusterSession {self.id!r}>"
 
-    async def result(self) -> Result:
+    async def result(self) -> Result[OutputT]:
         """Wait for the run under way, or else return the last result."""
         return await self._cluster._wait(self.id, self._agent)
 
@@ -243,7 +243,7 @@ class ClusterSession:
 
     async def run(
         self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
-    ) -> Result:
+    ) -> Result[OutputT]:
         """Say `text`, if any, and wait for the answer. With `text`, raises `SessionBusy` while it runs."""
         placed = self._cluster._placed(self._agent, {**self._options, **given(options, RUN_OPTIONS)})
         await self._cluster._make_due(self.id, placed, RunRequest("say", messages_of(text), rerun))

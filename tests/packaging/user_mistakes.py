@@ -12,7 +12,8 @@ from creche.supervisor import (
     open_supervisor,
 )
 
-agent = Agent("openai:gpt-5")
+agent = Agent("openai:gpt-6.1-sol")
+counter = Agent("local", output_type=int)
 
 
 def says_yes(request: PermissionRequest) -> bool:
@@ -51,6 +52,8 @@ async def in_a_pool(pool: Pool) -> None:
     pool.run(agent, "Hi", temperature="hot")  # wrong
     await pool.run(agent, "Hi")  # wrong
     print(pool.submit(agent, "Hi").output)  # wrong
+    print(pool.run(counter, "Hi").output.bit_length())  # wrong
+    print(pool.run(counter, "Hi").raise_for_status().output.upper())  # wrong
     pool.create(agent).send(5)  # wrong
     with pool.map(agent, ["Hi"]) as results:
         print(next(results).answer)  # wrong

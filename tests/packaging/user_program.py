@@ -3,7 +3,7 @@
 import asyncio
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import assert_type
+from typing import Any, assert_type
 
 import trio
 
@@ -93,6 +93,13 @@ def watch(event: events.Event) -> None:
         assert_type(event.result, Result)
 
 
+def shout(result: Result) -> str:
+    text: str = result.output
+    return text.upper()
+
+
+assert shout(Result(session_id="made in a test", status="completed", output="a")) == "A"
+
 helper = Agent(ScriptedModel(lambda request: "Hello."), name="helper", instructions="Greet {name}.")
 clerk = Agent(
     ScriptedModel(script),
@@ -118,14 +125,24 @@ async def on_trio() -> None:
         verdict: Verdict = (await supervisor.run(clerk, "small", id=1)).raise_for_status().output
         assert verdict == Verdict(90)
 
-        session = assert_type(await supervisor.spawn(clerk, "large", metadata={"tenant": "a"}), Session)
+        assert_type((await supervisor.run(clerk, "small", id=1)).output, Verdict | None)
+        assert_type((await supervisor.run(clerk, "small", id=1)).raise_for_status().output, Verdict)
+        known = await supervisor.get(1, agent=clerk)
+        assert known
+        assert_type(known.output, Verdict | None)
+        assert shout(await supervisor.run(helper, "Hi")) == "HELLO."
+        assert_type((await supervisor.run(helper, "Hi")).output, Any)
+        assert_type((await (await supervisor.create(clerk)).run("small")).output, Verdict | None)
+
+        session = await supervisor.spawn(clerk, "large", metadata={"tenant": "a"})
+        assert_type(session, Session[Verdict])
         assert (await session.result()).status == "waiting"
         [approval] = assert_type(await supervisor.approvals(), list[Approval])
         await supervisor.decide(approval.id, Allow({"amount": 90}))
         assert (await session.result()).output == verdict
 
         async with supervisor.map(clerk, (Job("small", id=f"t{n}") for n in range(3))) as results:
-            assert [assert_type(result, Result).output async for result in results] == [verdict] * 3
+            assert [assert_type(each.output, Verdict | None) async for each in results] == [verdict] * 3
 
         chain = SequentialChain([supervisor.chain(helper)])
         assert "Hello." in (await chain.invoke({"input": "Hi", "name": "Ada"})).values()
@@ -138,7 +155,16 @@ def blocking() -> None:
     chunks: list[Chunk] = []
     with Pool(max_sessions=10, retry=RetryPolicy(max_delay=1), permission=large_refunds) as pool:
         assert assert_type(pool.run(helper, "Hi", on_chunk=chunks.append), Result).output == "Hello."
-        assert assert_type(pool.submit(clerk, "small"), Future[Result]).result().output == Verdict(90)
+        assert assert_type(pool.submit(clerk, "small"), Future[Result[Verdict]]).result().output == Verdict(
+            90
+        )
+        assert_type(pool.run(clerk, "small").output, Verdict | None)
+        assert_type(pool.create(clerk).run("small").output, Verdict | None)
+        assert_type(pool.spawn(clerk, "small").result().output, Verdict | None)
+        with pool.map(clerk, ["small"]) as verdicts:
+            assert_type(next(verdicts).output, Verdict | None)
+        untyped: tuple[Agent, Result, PoolSession] = clerk, pool.run(clerk, "small"), pool.create(clerk)
+        assert untyped[1].output.refunded == 90
         with pool.map(helper, ["a", "b"], priority=1) as results:
             assert [assert_type(result, Result).output for result in results] == ["Hello."] * 2
         with assert_type(pool.create(helper), PoolSession).stream("Hi") as stream:
@@ -150,7 +176,12 @@ def blocking() -> None:
 
 async def on_asyncio() -> None:
     async with AsyncioPool(on_event=[watch]) as pool:
-        assert assert_type(await pool.run(clerk, "small"), Result).output == Verdict(90)
+        assert assert_type((await pool.run(clerk, "small")).output, Verdict | None) == Verdict(90)
+        assert_type((await pool.submit(clerk, "small")).output, Verdict | None)
+        assert_type((await (await pool.create(clerk)).run("small")).output, Verdict | None)
+        assert_type((await (await pool.spawn(clerk, "small")).result()).output, Verdict | None)
+        async with pool.map(clerk, ["small"]) as verdicts:
+            assert_type((await anext(verdicts)).output, Verdict | None)
         assert assert_type(await pool.submit(helper, "Hi"), Result).output == "Hello."
         running = asyncio.create_task(pool.run(helper, "Hi"))
         assert assert_type(await running, Result).output == "Hello."
