@@ -246,6 +246,8 @@ def _usage(usage: Usage) -> _Attributes:
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
         "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,  # Its coming name.
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
     }
 
 

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
-from creche.agents import Agent, ProviderError, ToolError
+from creche.agents import Agent, ProviderError, ToolError, Usage
 from creche.agents.testing import ScriptedModel, call
 from creche.supervisor import Allow, AsyncioPool, Limits, Pool, Rules, open_supervisor, subagent
 from creche.supervisor.otel import OpenTelemetry
@@ -123,7 +123,10 @@ def test_spans_nest_under_the_caller_through_tools_and_subagents(otel, run):
 def test_attributes_and_metrics_follow_the_conventions(otel):
     in_trio(otel.hook(content=True), scripted(call("add", a=2, b=3), "5"))
     known = {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN_AI")}
-    assert {key for span in otel.named() for key in span.attributes} - known == {"creche.status"}
+    assert {key for span in otel.named() for key in span.attributes} - known == {
+        "creche.status",
+        "gen_ai.usage.cache_write.input_tokens",
+    }
     chat, [tool], [run] = otel.named("chat")[1], otel.named("execute_tool"), otel.named("invoke_agent")
     assert (chat.kind, run.kind) == (trace.SpanKind.CLIENT, trace.SpanKind.INTERNAL)
     assert chat.attributes["gen_ai.provider.name"] == "mistral_ai"
@@ -142,6 +145,14 @@ def test_attributes_and_metrics_follow_the_conventions(otel):
     assert {each.attributes["gen_ai.token.type"]: each.sum for each in tokens} == {"input": 20, "output": 10}
     for name, count in (("client.operation", 2), ("execute_tool", 1), ("invoke_agent", 1)):
         assert [point.count for point in otel.points(f"gen_ai.{name}.duration")] == [count]
+
+
+def test_cache_writes_have_both_their_names_and_thinking_is_counted(otel):
+    usage = Usage(100, 50, cache_write_tokens=80, reasoning_tokens=30)
+    in_trio(otel.hook(), Agent(ScriptedModel(["Hi"], usage=usage)))
+    [chat] = otel.named("chat")
+    names = ("cache_creation.input_tokens", "cache_write.input_tokens", "reasoning.output_tokens")
+    assert [chat.attributes[f"gen_ai.usage.{name}"] for name in names] == [80, 80, 30]
 
 
 @pytest.mark.parametrize("content", [False, True])
