@@ -30,10 +30,10 @@ def sql(journal):
 
 
 class Runner:
-    """A real process that runs runner.py."""
+    """A real process that runs runner.py or opener.py."""
 
-    def __init__(self, *arguments):
-        command = [sys.executable, Path(__file__).with_name("runner.py"), *map(str, arguments)]
+    def __init__(self, program, *arguments):
+        command = [sys.executable, Path(__file__).with_name(program), *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     async def report(self):
@@ -49,10 +49,23 @@ class Runner:
         self.process.communicate()
 
 
-@pytest.fixture
-def start_runner():
+def starter(program):
+    def start(*arguments):
+        runners.append(Runner(program, *arguments))
+        return runners[-1]
+
     runners = []
-    yield lambda *arguments: runners.append(Runner(*arguments)) or runners[-1]
+    yield start
     for runner in runners:
         if not runner.process.stdout.closed:
             runner.kill()
+
+
+@pytest.fixture
+def start_runner():
+    yield from starter("runner.py")
+
+
+@pytest.fixture
+def start_opener():
+    yield from starter("opener.py")
