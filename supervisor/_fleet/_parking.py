@@ -85,7 +85,7 @@ class Parking:
     async def wait_looked(self, id: str | None = None) -> None:
         """Wait for the looks that have been asked for at one session, or at all."""
         for each in list(self._looks) if id is None else [id]:
-            while look := self._looks.get(each):
+            while (look := self._looks.get(each)) is not None:
                 await look.wait()
 
     @protected
