@@ -1,18 +1,17 @@
 """Many sessions at once, and the front door to them."""
 
-from ._fleet import Fleet
+from ._assignments import Assignments
 from ._map import Jobs, check_jobs, open_results
 from ._open import open_supervisor
 from ._session import Session
-from ._supervisor import Supervisor, parts_of
+from ._supervisor import Supervisor
 
 __all__ = [
-    "Fleet",
+    "Assignments",
     "Jobs",
     "Session",
     "Supervisor",
     "check_jobs",
     "open_results",
     "open_supervisor",
-    "parts_of",
 ]

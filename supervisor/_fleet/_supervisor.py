@@ -205,11 +205,6 @@ class Supervisor:
         return config
 
 
-def parts_of(supervisor: Supervisor) -> tuple[Fleet, Defaults]:
-    """For a host that chooses the sessions to run, as a cluster's worker does."""
-    return supervisor._fleet, supervisor._defaults  # pyright: ignore[reportPrivateUsage]
-
-
 def _opening(job: Job, options: Mapping[str, Any], config: RunConfig, age: int | None = None) -> Opening:
     return Opening(
         session_for(options, age), config, RunRequest("job", job.input, options.get("rerun", False))

@@ -113,7 +113,7 @@ def portable_options(options: Mapping[str, Any]) -> dict[str, Json]:
     recorded = _normalised(options)
     plain, live = _as_json(recorded)
     for name in (*live, *options.keys() & {"deps"}):
-        raise ConfigError(f"{name} cannot cross to another process or machine; {OPTIONS[name].elsewhere}")
+        raise ConfigError(f"{name} cannot cross to another machine or process; {OPTIONS[name].elsewhere}")
     # Only the process with the agent knows its tools. The other fields can be checked here.
     fields = {name: recorded[name] for name in AGENT_OPTIONS - {"tools", "tool_choice"} if name in recorded}
     Agent(**{"model": "local"} | fields)

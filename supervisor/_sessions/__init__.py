@@ -5,25 +5,33 @@ from ._closing import close_calls, end_run, notifications
 from ._history import Changes, Entry, Watch
 from ._host import Host
 from ._posts import agent_name, check_mailbox, check_monitor, open_once, opening_of, post_mail
+from ._queues import TaskQueue, Wake, awaits_its_agent, is_placed_on, open_task_queue
 from ._reading import Standing, read_below, read_known, read_standing, root_of, standing_of
+from ._relay import Relay
 from ._sessions import Sessions, open_sessions
 
 __all__ = [
-    "agent_name",
     "Changes",
     "Entry",
     "Host",
+    "Relay",
     "Sessions",
     "Standing",
+    "TaskQueue",
+    "Wake",
     "Watch",
+    "agent_name",
+    "awaits_its_agent",
     "check_mailbox",
     "check_monitor",
     "close_calls",
     "end_run",
     "expire_approvals",
+    "is_placed_on",
     "notifications",
     "open_once",
     "open_sessions",
+    "open_task_queue",
     "opening_of",
     "post_mail",
     "read_below",

@@ -14,8 +14,8 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ...agents._base import describe, in_asyncio, open_plain_nursery, protected
 from .._errors import ClusterError
+from .._fleet import Assignments
 from .._log import warn
-from ._serving import Server
 from ._temporal import Temporal
 from ._workflow import ACTIVITY, Outcome, SessionWorkflow, heartbeat_timeouts
 
@@ -24,11 +24,13 @@ _BEATS = 3  # In one heartbeat timeout. Each is a write for Temporal, for every 
 
 
 class Activities:
-    """Each activity is handed to `server`, in a Trio task of its own."""
+    """Each activity is handed to `assignments`, in a Trio task of its own."""
 
-    def __init__(self, temporal: Temporal, server: Server, nursery: trio.Nursery, timeout: float) -> None:
+    def __init__(
+        self, temporal: Temporal, assignments: Assignments, nursery: trio.Nursery, timeout: float
+    ) -> None:
         self._temporal = temporal
-        self._server = server
+        self._assignments = assignments
         self._nursery = nursery
         self._timeout = timeout
         self._token = trio.lowlevel.current_trio_token()
@@ -37,10 +39,10 @@ class Activities:
         self._is_stuck = False
         self.over = trio.Event()
 
-    async def poll(self, max_sessions: int) -> None:
+    async def poll(self) -> None:
         heartbeat_timeouts[self._temporal.queue] = self._timeout
         try:
-            await in_asyncio(lambda: self._poll(max_sessions))
+            await in_asyncio(self._poll)
         except RuntimeError as error:
             raise ClusterError(
                 f"the worker cannot go on ({self._temporal.describe(error.__cause__ or error)}); "
@@ -57,10 +59,10 @@ class Activities:
             self._pulse = time.monotonic()
             await trio.sleep(self._timeout / _BEATS / 4)
 
-    async def _poll(self, max_sessions: int) -> None:
+    async def _poll(self) -> None:
         """While Trio is stuck, take no work: it would only be kept from the other workers."""
         while not self._stop.done():
-            await self._poll_until_stuck(max_sessions)
+            await self._poll_until_stuck()
             while not self._is_beating():
                 await asyncio.sleep(0.1)
             self._is_stuck = False
@@ -76,14 +78,14 @@ class Activities:
         self._is_stuck = True
         warn("worker.stuck", advice="is an async tool or hook making a blocking call?")
 
-    async def _poll_until_stuck(self, max_sessions: int) -> None:
+    async def _poll_until_stuck(self) -> None:
         worker = temporalio.worker.Worker(
             self._temporal.client,
             task_queue=self._temporal.queue,
             workflows=[SessionWorkflow],
             activities=[self._activity],
             workflow_runner=temporalio.worker.UnsandboxedWorkflowRunner(),
-            max_concurrent_activities=max_sessions,
+            max_concurrent_activities=self._assignments.max_sessions,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),  # The wait for a dead worker.
             # With few pollers, all can be waiting at empty partitions while another has a backlog.
             workflow_task_poller_behavior=temporalio.worker.PollerBehaviorSimpleMaximum(_POLLERS),
@@ -138,13 +140,14 @@ class Activities:
     ) -> None:
         async def stop_if_lost() -> None:
             await lost.wait()
-            await self._server.let_go(id)
+            await self._assignments.let_go(id)
             nursery.cancel_scope.cancel()
 
         try:
             async with open_plain_nursery() as nursery:
                 nursery.start_soon(stop_if_lost)
-                answer.set_result(await self._server.serve(id, task_token))
+                is_served = await self._assignments.serve(id, lambda: self._temporal.confirm(task_token))
+                answer.set_result("ended" if is_served else "handed over")
                 nursery.cancel_scope.cancel()
         except Exception as error:
             warn("session.not_served", session_id=id, error=describe(error))

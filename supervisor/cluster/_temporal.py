@@ -15,10 +15,11 @@ from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 from ...agents import ConfigError
 from ...agents._base import in_asyncio
 from .._errors import ClusterError
-from .._record import Record
+from .._log import warn
 from ._workflow import WAKE, WORKFLOW, workflow_id
 
 _PATIENCE = 60  # Seconds to wait for a server that has gone away.
+_SHORT_PATIENCE = 5
 _FINAL = (
     RPCStatusCode.INVALID_ARGUMENT,
     RPCStatusCode.NOT_FOUND,
@@ -68,16 +69,19 @@ class Temporal:
             "check the server and the namespace, then run the same id again"
         )
 
+    async def try_to_wake(self, id: str) -> None:
+        """For a change that is safe already: the workers relay any that Temporal has not heard of."""
+        try:
+            await self.wake(id, _SHORT_PATIENCE)
+        except ClusterError:
+            warn("session.not_signalled", session_id=id)
+
     async def confirm(self, task_token: bytes) -> None:
         """Raises `ClusterError` unless Temporal still counts on this attempt at an activity."""
         try:
             await in_asyncio(self.client.get_async_activity_handle(task_token=task_token).heartbeat)
         except TemporalError as error:
             raise ClusterError(f"this worker's turn may be over ({self.describe(error)})") from None
-
-    def is_ours(self, record: Record) -> bool:
-        """Whether the session is placed on this task queue."""
-        return record.placed is not None and record.placed.queue == self.queue
 
     def describe(self, error: BaseException) -> str:
         return _describe(error, self.client.api_key)

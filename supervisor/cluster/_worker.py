@@ -7,11 +7,9 @@ import trio
 
 from ...agents import Agent, ConfigError
 from ...agents._base import check_number, open_plain_nursery, protected_block
-from .._fleet import Supervisor, open_supervisor, parts_of
-from .._run import agents_by_name
+from .. import Supervisor, open_supervisor
+from .._fleet import Assignments
 from ._activities import Activities
-from ._relay import relay
-from ._serving import Server
 from ._temporal import Settings, check_url, connect
 
 _FAREWELL = 10  # Seconds that Temporal gets to hear of a handover. After that, it times the activities out.
@@ -42,7 +40,6 @@ async def open_worker(
     served = list(agents) if isinstance(agents, Iterable) else [agents]
     if not served:
         raise ConfigError("a worker needs at least one agent")
-    agents_by_name(served)  # A mistake in them is raised before any server is reached.
     temporal = await connect(**{name: options.pop(name, None) for name in Settings.__optional_keys__})
     async with (
         open_supervisor(
@@ -50,20 +47,20 @@ async def open_worker(
         ) as supervisor,
         open_plain_nursery() as nursery,
     ):
-        fleet, defaults = parts_of(supervisor)
-        server = Server(fleet, defaults, temporal, deps, grace)
-        activities = Activities(temporal, server, nursery, heartbeat_timeout)
-        nursery.start_soon(activities.poll, fleet.max_sessions)
+        name = temporal.client.identity
+        assignments = Assignments(supervisor, queue=temporal.queue, worker=name, deps=deps, grace=grace)
+        activities = Activities(temporal, assignments, nursery, heartbeat_timeout)
+        nursery.start_soon(activities.poll)
         nursery.start_soon(activities.keep_pulse)
-        nursery.start_soon(relay, fleet.journal, temporal)
+        nursery.start_soon(assignments.relay, temporal.wake)
         try:
             yield supervisor
             activities.stop_polling()
-            await server.hand_over_all()
+            await assignments.let_go_of_all()
         finally:
             activities.stop_polling()
             with trio.CancelScope(shield=True):
-                await fleet.drain(0)
+                await supervisor.drain(0)
         with trio.move_on_after(_FAREWELL):
             await activities.over.wait()
         nursery.cancel_scope.cancel()

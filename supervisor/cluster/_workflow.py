@@ -14,6 +14,7 @@ from temporalio.common import RetryPolicy
 WORKFLOW, ACTIVITY, WAKE = "creche.session", "creche.run", "wake"
 
 Outcome = Literal["ended", "parked", "handed over"]
+"""A session that waits needs no workflow, so "parked" is met only in the histories of the first release."""
 
 heartbeat_timeouts: dict[str, float] = {}
 """By task queue, set by this process's workers. Temporal makes a workflow with no arguments of ours."""

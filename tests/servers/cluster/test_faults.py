@@ -11,8 +11,8 @@ from structlog.testing import capture_logs
 from creche.agents import Agent
 from creche.agents.testing import ScriptedModel
 from creche.supervisor import Allow, Job, Limits, open_supervisor
+from creche.supervisor._fleet import Assignments
 from creche.supervisor.cluster import open_worker
-from creche.supervisor.cluster._worker import _Worker
 
 pytestmark = [pytest.mark.servers, pytest.mark.timeout(300)]
 
@@ -124,7 +124,7 @@ async def test_a_worker_whose_loop_is_stuck_takes_no_work_until_it_recovers(site
 
 
 async def test_a_worker_that_wakes_to_an_old_activity_leaves_the_session_alone(site, monkeypatch):
-    got_it, wake_up, serve = trio.Event(), trio.Event(), _Worker.serve
+    got_it, wake_up, serve = trio.Event(), trio.Event(), Assignments.serve
 
     async def serve_late(*arguments):
         got_it.set()
@@ -132,7 +132,7 @@ async def test_a_worker_that_wakes_to_an_old_activity_leaves_the_session_alone(s
             await wake_up.wait()
             return await serve(*arguments)
 
-    monkeypatch.setattr(_Worker, "serve", serve_late)
+    monkeypatch.setattr(Assignments, "serve", serve_late)
     monkeypatch.setattr("temporalio.activity.heartbeat", lambda: None)
     site.hold.touch()
     thief = Agent(ScriptedModel(["stolen"]), name="clerk")

@@ -1,0 +1,174 @@
+"""The journal's side of a cluster: the sessions that are placed on one task queue.
+
+Something outside the journal, which is Temporal, hands these sessions to workers, and must be told when
+one has work to do. A client tells it of what the client itself has just recorded. Everything else, such
+as a timer or the post of a client that died, is left due in the journal, where a worker's relay finds it.
+"""
+
+import secrets
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...agents import Agent, ConfigError, Message
+from ...agents._agent import output_of
+from ...agents._base import protected_block
+from ...agents._schema import Output
+from .._errors import SessionBusy
+from .._journal import Journal, open_journal
+from .._policy import ReviewHook, RunRequest, checked, portable_options, screen
+from .._record import NOW, Queued, Record, Result, earlier_result, result_of
+from .._record import entries as e
+from ._history import Changes
+from ._host import Host
+from ._posts import agent_name, check_monitor, open_once, opening_of
+from ._reading import Standing, read_known, read_standing
+from ._sessions import Sessions
+
+Wake = Callable[[str], Awaitable[None]]
+"""Has a worker look at the record of the session with this id."""
+
+
+class TaskQueue(Host):
+    """What a cluster's client does in the journal. `wake` raises if it fails, and `try_to_wake` does not."""
+
+    def __init__(
+        self, journal: Journal, name: str, review: Sequence[ReviewHook], wake: Wake, try_to_wake: Wake
+    ) -> None:
+        self.review = review
+        self.sessions = Sessions(journal, self)
+        self._journal = journal
+        self._name = name
+        self._wake = wake
+        self._try_to_wake = try_to_wake
+
+    # As the host of `sessions`.
+
+    def place(self, opened: e.Opened) -> e.Opened:
+        placed = e.Placed(self._name, opened.agent, opened.terms.options if opened.terms else {})
+        return replace(opened, terms=None, placed=placed, not_before=opened.not_before or NOW)
+
+    async def nudge(self, id: str) -> None:
+        standing = await read_standing(self._journal, id)
+        if standing is None or not is_placed_on(self._name, standing.record):
+            return
+        if standing.is_under_way and not awaits_its_agent(standing):
+            await self._try_to_wake(id)
+
+    # Runs.
+
+    def placement(self, agent: Agent | str, options: Mapping[str, Any]) -> e.Placed:
+        """Raises `ConfigError` for an option that is wrong, or that cannot cross."""
+        placed = e.Placed(self._name, agent_name(agent), portable_options(options))
+        if not isinstance(placed.options.get("group", ""), str):
+            raise ConfigError("group crosses to another machine only as a string")
+        if placed.options.get("tools") == []:
+            raise ConfigError("tools crosses to another machine only with names; or use tool_choice='none'")
+        return placed
+
+    async def start(self, agent: Agent | str, input: tuple[Message, ...], options: Mapping[str, Any]) -> str:
+        """Have the workers do a job, unless its result stands. Returns its session's id."""
+        placed = self.placement(agent, options)
+        id = checked(options, "id") or secrets.token_hex(8)
+        metadata = checked(options, "metadata", {})
+        is_known = "id" in options and await self._journal.read(id) is not None
+        if input and not is_known:
+            await check_monitor(self._journal, e.Terms(placed.agent, options=placed.options))
+            screened = await screen(self.review, input, id, metadata, None)
+            opened = replace(opening_of(placed.agent, metadata, None, screened), placed=placed)
+            if await open_once(self._journal, id, opened):
+                await self._wake(id)
+                return id
+        await self.go_on(id, placed, RunRequest("job", input, options.get("rerun", False)))
+        return id
+
+    async def go_on(self, id: str, placed: e.Placed, request: RunRequest) -> None:
+        """Have the workers go on with a known session, unless its result stands."""
+        standing = await read_standing(self._journal, id)
+        if standing is None:
+            raise ConfigError(f"there is no session {id!r}; give it some input to start one")
+        record = standing.record
+        if record.parent:
+            raise ConfigError(f"session {id!r} is a subagent's; run its parent, {record.parent!r}")
+        if request.start_on(record) is None:
+            return
+        may_join = not request.adds_input
+        if not (may_join and record.placed == placed and standing.is_under_way):
+            try:
+                await self._reopen(id, placed, request)
+            except SessionBusy:
+                if not may_join:
+                    raise
+        await self._wake(id)
+
+    async def last_result(self, id: str, agent: Agent | None) -> Result | None:
+        """`None` if the session is unknown, queued or running."""
+        standing = await read_standing(self._journal, id)
+        if standing is None or not standing.record.run.number or standing.is_under_way:
+            return None
+        return result_of(standing.record, shape=_shape(agent, standing.record), below=standing.below)
+
+    async def wait_for_result(
+        self, id: str, agent: Agent | str, input: tuple[Message, ...] = (), index: int | None = None
+    ) -> Result:
+        """That of the job with this input, or else of the latest run, once it has ended or paused."""
+        with Changes(self._journal, id) as changes:
+            while True:
+                standing = await read_known(self._journal, id)
+                shape = _shape(agent, standing.record)
+                if earlier := earlier_result(standing.record, input, shape, index):
+                    return earlier
+                if not standing.is_under_way:
+                    return result_of(standing.record, shape=shape, below=standing.below, index=index)
+                await changes.wait()
+
+    async def _reopen(self, id: str, placed: e.Placed, request: RunRequest) -> None:
+        """Write the entries that open a run, and leave the session suspended for a worker."""
+        claim = await self._journal.claim(id)
+        record = claim.record
+        try:
+            start = request.start_on(record)
+            if start is None:
+                return
+            last = record.terms or e.Terms(placed.agent)
+            inherited = {name: value for name, value in last.options.items() if name in start.inherits}
+            options = inherited | placed.options
+            live = tuple(name for name in last.live if name in start.inherits and name not in options)
+            terms = e.Terms(placed.agent, options=options, live=live)
+            if start.is_new_run:
+                await check_monitor(self._journal, terms)
+            input = await screen(self.review, start.input, id, record.metadata, None)
+            claim.add(replace(placed, options=options))
+            for entry in start.entries(record, input, terms):
+                claim.add(entry)
+        finally:
+            await claim.release()
+
+
+@protected_block
+async def open_task_queue(
+    journal: str, name: str, *, review: Sequence[ReviewHook], wake: Wake, try_to_wake: Wake
+) -> AsyncGenerator[TaskQueue]:
+    async with open_journal(journal) as opened:
+        yield TaskQueue(opened, name, review, wake, try_to_wake)
+
+
+def is_placed_on(queue: str, record: Record) -> bool:
+    return record.placed is not None and record.placed.queue == queue
+
+
+def awaits_its_agent(standing: Standing) -> bool:
+    """Whether it came from `submit`, and so stays queued until a worker that has its agent asks for it.
+
+    Only `place` gives a job a time. One from `start` is offered to any worker, and fails for a wrong name.
+    """
+    opened = standing.record.opened
+    return isinstance(standing.state, Queued) and opened is not None and opened.not_before is not None
+
+
+def _shape(agent: Agent | str | None, record: Record) -> Output | None:
+    """The caller's type of answer, unless the conversation has been handed to some other agent."""
+    if not isinstance(agent, Agent) or (record.handed_off and agent.name != record.agent):
+        return None
+    return output_of(agent)
