@@ -63,6 +63,16 @@ class Filter(Struct, frozen=True, kw_only=True):
     created_after: float | None = None
     """A session from format 1 counts as created when it was last updated."""
 
+    def passes(self, info: SessionInfo) -> bool:
+        exact = ("status", "agent", "group", "reason", "parent")
+        created = info.created or info.updated
+        return (
+            all(getattr(self, name) in (None, getattr(info, name)) for name in exact)
+            and info.id.startswith(self.prefix or "")
+            and (self.created_before is None or created < self.created_before)
+            and (self.created_after is None or created > self.created_after)
+        )
+
 
 class Claim(Protocol):
     """The sole right to add to one session's record."""
@@ -166,6 +176,7 @@ class Journal(Protocol):
 
         They are those of `agents`, if given, that are placed on `queue`, or with `None` on no cluster.
         Higher priorities come first. Within one, groups take turns, and each group's oldest goes first.
+        One that this process has found damaged is due no more, until its next post.
         """
         ...
 

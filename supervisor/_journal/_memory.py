@@ -145,13 +145,13 @@ class MemoryJournal:
             ids = ids[ids.index(after) + 1 :] if after in self._sessions else []
         elif after is not None:
             ids = [id for id in ids if id > after]
-        passing = (info for info in self._each_info(ids) if _passes(info, filter))
+        passing = (info for info in self._each_info(ids) if filter.passes(info))
         return list(itertools.islice(passing, limit))
 
     async def counts(self, *, agent: str | None = None, group: str | None = None) -> dict[str, int]:
         filter = Filter(agent=agent, group=group)
         infos = self._each_info(list(self._sessions))
-        return collections.Counter(info.status for info in infos if _passes(info, filter))
+        return collections.Counter(info.status for info in infos if filter.passes(info))
 
     async def totals(self, statuses: Sequence[str], since: float, every: float) -> Sequence[Total]:
         infos = self._each_info(list(self._sessions))
@@ -327,14 +327,3 @@ def _can_be_resumed(session: _Session) -> bool:
     if ended is None:
         return bool(session.opened and session.opened.forked_from)
     return ended.status == "failed" or state_after(ended) == Suspended("interrupted")
-
-
-def _passes(info: SessionInfo, filter: Filter) -> bool:
-    exact = ("status", "agent", "group", "reason", "parent")
-    created = info.created or info.updated
-    return (
-        all(getattr(filter, name) in (None, getattr(info, name)) for name in exact)
-        and info.id.startswith(filter.prefix or "")
-        and (filter.created_before is None or created < filter.created_before)
-        and (filter.created_after is None or created > filter.created_after)
-    )

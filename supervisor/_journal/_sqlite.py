@@ -1,8 +1,8 @@
 """The journal as a SQLite file, with its latest commits in a write-ahead log beside it.
 
-A runner names itself in the table `runners`, and has that row folded into the file at once. The row goes
-when the runner closes, or when a process that has the log finds it dead. So a file that names a runner
-and has no log was parted from its log, and may lack the latest steps.
+Before its first write, a process names itself in the table `runners`, and has that row folded into the file
+at once. The row goes when the process closes, or when one that has the log finds it dead. So a file that
+names a dead runner and has no log was parted from its log, and may lack the latest steps.
 """
 
 import contextlib
@@ -91,6 +91,13 @@ class _File:
                 f"cannot open {self.name}: {error}; check the path and its permissions"
             ) from None
 
+    def _inspect(self, had_log: bool) -> int:
+        """The format of a file that has just been opened, as `_checked_format` gives it."""
+        version = self.transact(self._checked_format, write=False)
+        if version == VERSION and not had_log:
+            self.transact(self._warn_if_log_is_lost, write=False)
+        return version
+
     def _checked_format(self) -> int:
         """0 for an empty file. Refuses what is not that or a whole journal that this release can read."""
         ((owner,),) = self.execute("PRAGMA application_id")
@@ -112,6 +119,21 @@ class _File:
             if checked != "ok":
                 raise self._damaged(" ".join(checked.split()))
         return version
+
+    def _warn_if_log_is_lost(self) -> None:
+        if self._departed():
+            warn(
+                "journal.log_missing",
+                journal=str(self._path),
+                problem="it was in use when it was copied or its process died, and its -wal file is missing",
+                effect="its latest steps may be lost, and their tools may run again",
+                remedy="unless this is a backup that you mean to restore, stop, and copy the -wal file too",
+            )
+
+    def _departed(self, leaving: str | None = None) -> list[str]:
+        """The runners that the journal names, and that are dead or `leaving`."""
+        named = [runner for (runner,) in self.execute("SELECT id FROM runners")]
+        return [runner for runner in named if runner == leaving or not self._lock_files.is_alive(runner)]
 
     def _failure(self, error: Exception) -> JournalError:
         code = getattr(error, "sqlite_errorname", "")
@@ -148,9 +170,7 @@ class SQLite(_File):
             # Closing a writer folds any log into the file, which must not befall one that is refused.
             self._db = connect(self._path, _PATIENCE, "mode=ro" if had_log else "mode=rw")
             with contextlib.closing(self._db):
-                version = self.transact(self._checked_format, write=False)
-                if version == VERSION and not had_log:
-                    self.transact(self._warn_if_log_is_lost, write=False)
+                version = self._inspect(had_log)
             self._db = connect(self._path, _PATIENCE)
         self._housekeeping = Housekeeping(self._db, _PATIENCE)
         try:
@@ -159,6 +179,7 @@ class SQLite(_File):
             self.transact(lambda: self.execute("PRAGMA secure_delete = ON"), write=False)
             if version < VERSION:
                 self.transact(self._upgrade, write=True)
+                self._housekeeping.fold_log()  # So that the file's own header says what it is.
             self._inodes = self.transact(self._open_files, write=False)
         except BaseException:
             super().close()
@@ -237,21 +258,6 @@ class SQLite(_File):
         self.execute("PRAGMA schema_version")  # The first read opens the log.
         return _inode(self._path), _inode(self._log)
 
-    def _warn_if_log_is_lost(self) -> None:
-        if self._departed():
-            warn(
-                "journal.log_missing",
-                journal=str(self._path),
-                problem="it was in use when it was copied or its process died, and its -wal file is missing",
-                effect="its latest steps may be lost, and their tools may run again",
-                remedy="unless this is a backup that you mean to restore, stop, and copy the -wal file too",
-            )
-
-    def _departed(self, leaving: str | None = None) -> list[str]:
-        """The runners that the journal names, and that are dead or `leaving`."""
-        named = [runner for (runner,) in self.execute("SELECT id FROM runners")]
-        return [runner for runner in named if runner == leaving or not self._lock_files.is_alive(runner)]
-
     def _strike_off(self, runners: Sequence[str]) -> None:
         for runner in runners:
             self.execute("DELETE FROM runners WHERE id = ?", [runner])
@@ -270,9 +276,10 @@ class ReadOnlySQLite(_File):
         with self._opening():
             if not self._path.exists():
                 raise self._missing()
+            had_log = self._log.exists()
             self._connect()
         try:
-            if self.transact(self._checked_format, write=False) == 0:
+            if self._inspect(had_log) == 0:
                 raise self._missing()
         except BaseException:
             self.close()

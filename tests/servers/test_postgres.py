@@ -28,7 +28,7 @@ async def test_many_that_start_at_once_make_one_schema_beside_other_tables(postg
     async with trio.open_nursery() as nursery:
         for _ in range(12):
             nursery.start_soon(run, postgres_url)
-    assert execute(postgres_url, "SELECT * FROM creche.creche_format") == [(1,)]
+    assert execute(postgres_url, "SELECT * FROM creche.creche_format") == [(2,)]
     assert execute(postgres_url, "SELECT count(*) FROM creche.sessions WHERE status = 'completed'") == [(12,)]
     assert execute(postgres_url, "SELECT * FROM public.sessions") == []
 
@@ -36,7 +36,7 @@ async def test_many_that_start_at_once_make_one_schema_beside_other_tables(postg
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("UPDATE creche.creche_format SET version = 2", "has format 2.*upgrade"),
+        ("UPDATE creche.creche_format SET version = 3", "has format 3.*upgrade"),
         ("DROP TABLE creche.creche_format", "not a creche journal"),
         ("DROP TABLE creche.posts", "damaged"),
     ],

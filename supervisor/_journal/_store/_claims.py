@@ -78,8 +78,6 @@ def claim(edit: Edit, requests: Sequence[ClaimRequest]) -> list[Claimed | Except
         if row.id not in granted:
             answers.append(_busy(row.id))
         elif isinstance(found, JournalError):
-            row.due = None  # Or a scheduler would meet the damage again at every look.
-            edit.save(row)
             answers.append(found)
         else:
             _grant(edit, row, is_orphan=row.id in orphans)
@@ -188,6 +186,15 @@ def free_orphans(edit: Edit, ids: Sequence[str]) -> None:
             row.status = "suspended"
             row.make_due_by(NOW, edit.now)
         edit.touch(row)
+
+
+def set_aside(edit: Edit, ids: Sequence[str]) -> None:
+    """Have the trees of damaged sessions due no more, or a scheduler would meet the damage at every look."""
+    edit.lock(ids)
+    for root in {edit.lineage(edit.rows[id])[-1] for id in ids if id in edit.rows}:
+        if root.due is not None and edit.records.is_damaged(root.id):
+            root.due = None
+            edit.save(root)
 
 
 def forget(edit: Edit, ids: Sequence[str]) -> list[Exception | None]:

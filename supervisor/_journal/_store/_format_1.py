@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 
 from ..._record import SessionInfo, Total, totals_of
 from .._interface import Filter
-from .._memory import _passes as passes
 from ._database import Database, Rows, execute_in
 from ._reader import Reader
 from ._records import Records
@@ -61,7 +60,7 @@ class Format1Reader(Reader):
         else:
             where = f"NOT {_IS_SETTLED}" if filter.status else "1 = 1"
         infos = self._scan(where, after, newest_first)
-        return list(itertools.islice((info for info in infos if passes(info, filter)), limit))
+        return list(itertools.islice((info for info in infos if filter.passes(info)), limit))
 
     def counts(self, agent: str | None, group: str | None) -> dict[str, int]:
         filter = Filter(agent=agent, group=group)
@@ -71,7 +70,7 @@ class Format1Reader(Reader):
             sql = f"SELECT status, count(*) FROM sessions WHERE {_IS_SETTLED} GROUP BY status"
             counts.update(dict(self._db.execute(sql)))
             where = f"NOT {_IS_SETTLED}"
-        counts.update(info.status for info in self._scan(where) if passes(info, filter))
+        counts.update(info.status for info in self._scan(where) if filter.passes(info))
         return counts
 
     def totals(self, statuses: Sequence[str], since: float, every: float) -> Sequence[Total]:

@@ -56,6 +56,8 @@ class Records:
     """Every method runs inside a transaction. A damaged session is an error, and harms no other."""
 
     def __init__(self, db: Database, max_kept: int, *, has_times: bool = True) -> None:
+        self.damaged = set[str]()
+        """The sessions that could not be loaded. Whoever deals with them empties it."""
         self._db = db
         self._at = "at" if has_times else "NULL"
         self._kept = collections.OrderedDict[str, _Folded]()
@@ -82,26 +84,23 @@ class Records:
                 loaded[id] = Loaded(each.record, each.length, its_posts)
                 if keep:
                     self._keep(each)
+        self.damaged.update(id for id, each in loaded.items() if isinstance(each, JournalError))
         return loaded
 
     def listings(
         self, incarnations: Mapping[str, int | None], claimed: Collection[str]
     ) -> dict[str, Listing]:
         """What the stored records add up to, with their posts. The damaged and the unopened are left out."""
-        records: dict[str, Record] = {}
-        asked = set[str]()
-        level = incarnations
-        while level:
-            asked.update(level)
-            loaded = self.load(level, keep=False).values()
-            found = [each.with_posts() for each in loaded if isinstance(each, Loaded)]
-            records.update((record.id, record) for record in found if record.opened)
-            level = {id: None for record in found for id in open_children(record) if id not in asked}
+        records = {id: each for id, each in self._trees(incarnations).items() if each and each.opened}
         return {
             id: listing_of(records[id], claimed=id in claimed, below=records)
             for id in incarnations
             if id in records
         }
+
+    def is_damaged(self, id: str) -> bool:
+        """Whether a session cannot be read, or a subagent that it waits for cannot."""
+        return None in self._trees({id: None}).values()
 
     def untaken(
         self, ids: Iterable[str], fetch: Callable[[str], bytes] | None = None
@@ -144,6 +143,17 @@ class Records:
     def drop(self, id: str) -> None:
         if folded := self._kept.pop(id, None):
             self._kept_size -= folded.size
+
+    def _trees(self, incarnations: Mapping[str, int | None]) -> dict[str, Record | None]:
+        """The records of sessions and of all their open subagents, with their posts. `None` if damaged."""
+        records: dict[str, Record | None] = {}
+        level = incarnations
+        while level:
+            for id, each in self.load(level, keep=False).items():
+                records[id] = each.with_posts() if isinstance(each, Loaded) else None
+            children = (child for id in level if (record := records[id]) for child in open_children(record))
+            level = {id: None for id in children if id not in records}
+        return records
 
     def _recall(self, id: str, incarnation: int | None) -> _Folded:
         kept = self._kept.get(id)

@@ -14,7 +14,7 @@ from ..._record import NEVER, SessionInfo
 from ..._record import entries as e
 from .._interface import Due, Stored
 from ._changes import Changes, Cursor, Marks
-from ._claims import Claimed, ClaimRequest, Write, Written, claim, forget, free_orphans, write
+from ._claims import Claimed, ClaimRequest, Write, Written, claim, forget, free_orphans, set_aside, write
 from ._database import Database
 from ._due import Schedule, Wanted
 from ._edit import Edit, News
@@ -70,7 +70,6 @@ class Store:
         return self._edit(lambda edit: post(edit, posts))
 
     def claim(self, requests: Sequence[ClaimRequest]) -> Sequence[Claimed | Exception]:
-        self._db.announce(self._runners.me)
         answers = self._edit(lambda edit: claim(edit, requests))
         self._runners.stranded -= {each.loaded.record.id for each in answers if isinstance(each, Claimed)}
         return answers
@@ -104,6 +103,7 @@ class Store:
         return [None] * len(postponements)
 
     def update_shared(self, updates: Sequence[Update]) -> Sequence[Json | Exception]:
+        self._db.announce(self._runners.me)
         return self._db.transact(lambda: update_shared(self._db, updates), write=True)
 
     # Reading.
@@ -130,7 +130,10 @@ class Store:
         return marks
 
     def due(self, wanted: Wanted) -> Due:
-        """It writes only if a runner has died or a session's time has come, so an idle poll is one read."""
+        """It writes only after a death or damage, or when some time has come, so an idle poll is one read."""
+        if damaged := sorted(self._records.damaged):
+            self._edit(lambda edit: set_aside(edit, damaged))
+            self._records.damaged.clear()
         schedule = self._schedule
         orphans: list[str] = []
 
@@ -163,6 +166,7 @@ class Store:
             return answer
 
         news = News()
+        self._db.announce(self._runners.me)
         answer = self._db.transact(attempt, write=True)
         self._news.add(news)
         return answer

@@ -18,6 +18,7 @@ from creche.supervisor import (
     RetryPolicy,
     Rules,
     SessionBusy,
+    open_sessions,
     open_supervisor,
     subagent,
 )
@@ -67,8 +68,8 @@ async def get(journal, id="order", **options):
 
 
 async def listed(journal):
-    async with open_journal(journal) as opened:
-        return {summary.id: summary.status for summary in await opened.sessions()}
+    async with open_sessions(journal) as sessions:
+        return {info.id: info.status for info in await sessions.list()}
 
 
 async def until_dead(journal):

@@ -9,8 +9,7 @@ import pytest
 
 from creche.agents import Agent, Message, ToolCall, ToolContext, Usage, VendorState, tool
 from creche.agents.testing import ScriptedModel
-from creche.supervisor import Allow, Rules, open_supervisor, subagent
-from creche.supervisor._journal import open_journal
+from creche.supervisor import Allow, Rules, open_sessions, open_supervisor, subagent
 from creche.supervisor._record.entries import Entry
 
 KINDS = """opened placed began resumed mailed read said replied asked decided started unstarted answered
@@ -37,13 +36,16 @@ def test_every_field_of_every_kind_of_entry_is_still_read(sql):
     texts = [text for (text,) in sql("SELECT entry FROM entries UNION ALL SELECT entry FROM posts")]
     assert {json.loads(text)["kind"] for text in texts} == set(KINDS.split())
     for text in texts:
+        old = json.loads(text)
+        if old["kind"] == "ended":  # This was a copy of what its subagents' own records say.
+            old.pop("delegated", None)
         again = msgspec.json.encode(msgspec.json.decode(text, type=Entry))
-        assert is_within(json.loads(text), json.loads(again)), text
+        assert is_within(old, json.loads(again)), text
 
 
 async def test_its_sessions_are_listed(journal):
-    async with open_journal(journal) as opened:
-        listed, counts = await opened.sessions(), await opened.counts()
+    async with open_sessions(journal) as sessions:
+        listed, counts = await sessions.list(), await sessions.counts()
     assert {status: {each.id for each in listed if each.status == status} for status in counts} == {
         "idle": {"idle"},
         "completed": {"completed", "typed", "retried"},
