@@ -8,13 +8,14 @@ No call runs wider than its record allows, whatever has been deployed since:
 """
 
 import weakref
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import attrs
 
 from ...agents import Agent, ConfigError, Message, Tool, ToolError
 from ...agents._agent import concurrently, failure, resolve
-from ...agents._base import Object, protected
+from ...agents._base import Object, is_object, protected
 from ...agents._core import signature_of_schema
 from .._policy import Ask, Deny, PermissionRequest, consult, with_defaults
 from .._record import OpenCall, Record
@@ -89,7 +90,7 @@ def _clear(run: RunContext, call: OpenCall) -> Cleared | Message:
         wanted = call.call if rewritten is None else attrs.evolve(call.call, arguments=rewritten)
         tool, arguments = resolve(run.agent, wanted)
         can_ask_hooks_again = run.services.permission and not (call.asked or call.started)
-        if _has_changed(tool, call) and not can_ask_hooks_again:
+        if _has_changed(tool, call, arguments) and not can_ask_hooks_again:
             raise ToolError(
                 f"this call did not run, because the parameters of {tool.name} have changed since it was "
                 "put up for approval. Make the call again if it is still wanted."
@@ -101,11 +102,20 @@ def _clear(run: RunContext, call: OpenCall) -> Cleared | Message:
     return Cleared(call, tool, arguments)
 
 
-def _has_changed(tool: Tool, call: OpenCall) -> bool:
+def _has_changed(tool: Tool, call: OpenCall, given: Object) -> bool:
     """Whether the tool's parameters differ from those under which the call was decided or shown."""
     if call.asked:
-        return signature_of_schema(call.asked.schema) != _signature_of(tool)
+        return _signature_for(call.asked.schema, given) != _signature_for(tool.parameters, given)
     return call.decided is not None and call.decided.signature not in (None, _signature_of(tool))
+
+
+def _signature_for(parameters: Mapping[str, Any], given: Collection[str]) -> str:
+    """The signature as it bears on one call. The default of an argument that it gives does not."""
+    properties = dict(parameters.get("properties", {}))
+    for name, schema in properties.items():
+        if name in given and is_object(schema):
+            properties[name] = {key: value for key, value in schema.items() if key != "default"}
+    return signature_of_schema({**parameters, "properties": properties, "required": []})
 
 
 def _signature_of(tool: Tool) -> str:
@@ -124,7 +134,7 @@ def _needs_hooks(cleared: Cleared) -> bool:
         return call.asked is None
     if call.decided.by_person:
         return call.decided.arguments is not None
-    return _has_changed(cleared.tool, call)
+    return _has_changed(cleared.tool, call, cleared.arguments)
 
 
 @protected
