@@ -19,7 +19,7 @@ from .._errors import Closed, SessionBusy
 from .._journal import Journal
 from .._log import warn
 from .._policy import PermissionHook, RunConfig, RunRequest, check_input
-from .._record import Result
+from .._record import Finished, Result
 from .._record import entries as e
 from .._run import Opening, RunContext, Runner, Services, SessionState
 from .._sessions import read_standing
@@ -170,6 +170,8 @@ class Fleet:
         result = opening.standing_result(standing.record, standing.below, self.services)
         if result.status == "waiting" and session.id not in self.parking:  # It keeps its first options.
             self._park(opening, opening.config)
+        elif isinstance(standing.state, Finished) and not standing.record.is_woken:
+            self.parking.remove(session.id)  # Another process has finished it.
         return result
 
     def _runner_to_join(self, opening: Opening) -> Runner | None:
