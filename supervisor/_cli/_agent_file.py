@@ -17,6 +17,7 @@ from ...agents._base import Json, Object, is_array, is_object, loads, suggest
 from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Rules
 from .._policy import PermissionHook
 from .._run import Delegate
+from ..batch import read_text_file
 from ._imports import resolve
 
 _PLAIN: dict[str, Any] = {
@@ -60,7 +61,7 @@ _ADVICE = {  # Keys that other programs have, and what does their job here.
 
 def read_agent_file(path: Path, overrides: Object) -> Object:
     """The parts of a `Setup`, but for `budget` and `prices`. `overrides` beat the agent's own keys."""
-    text, folder = _read(path), path.parent
+    text, folder = read_text_file(path), path.parent
     try:
         table = _checked(_parse(text), _KEYS, "")
         limits = {name: None if value is False else value for name, value in table.get("limits", {}).items()}
@@ -140,7 +141,7 @@ def _agent(table: Object, folder: Path, overrides: Object) -> Agent:
     if "instructions_file" in table:
         if "instructions" in table:
             raise ConfigError("give instructions or instructions_file, not both")
-        fields["instructions"] = _read(folder / table["instructions_file"])
+        fields["instructions"] = read_text_file(folder / table["instructions_file"])
     if "fallbacks" in table:
         fields["fallbacks"] = _listed(table["fallbacks"])
     if "output_schema" in table:
@@ -177,7 +178,7 @@ def _output_type(given: Json, folder: Path) -> Any:
         return given
     if not given.lower().endswith(".json"):
         return resolve(given, folder)
-    text = _read(folder / given)
+    text = read_text_file(folder / given)
     try:
         return loads(text)
     except ValueError as error:
@@ -268,14 +269,3 @@ _TABLES: dict[str, type] = {
     "rate_limits": RateLimit,
     "budget": Budget,
 }
-
-
-def _read(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        return re.sub("\r\n?", "\n", text)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}; check the path") from None
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8; save it again as that") from None

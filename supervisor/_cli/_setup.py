@@ -43,10 +43,11 @@ class Setup:
                 raise ConfigError(f"the budget has no price for {name}; add it to [prices], or use --price")
 
     @contextlib.asynccontextmanager
-    async def open_agent(self) -> AsyncGenerator[Agent]:
-        """The whole agent, with its MCP servers running and its model loaded."""
+    async def open_tools(self) -> AsyncGenerator["Setup"]:
+        """The same setup with its MCP servers running, and with an `agent` that is whole."""
         async with contextlib.AsyncExitStack() as stack:
-            agent, tools = self.agent, list[Tool](self.agent.tools)
+            agent = self.agent
+            tools = list[Tool](agent.tools)
             for server in self.servers:
                 from ...agents.mcp import open_mcp_tools
 
@@ -54,9 +55,15 @@ class Setup:
             if self.servers or self.tool_choice:
                 agent = attrs.evolve(agent, tools=tools, tool_choice=self.tool_choice or agent.tool_choice)
             check_rules(self.permission, agent)
-            if prepare := getattr(providers_of(agent)[0], "prepare", None):
+            yield attrs.evolve(self, agent=agent, servers=(), tool_choice=None)
+
+    @contextlib.asynccontextmanager
+    async def open_agent(self) -> AsyncGenerator[Agent]:
+        """The whole agent, with its MCP servers running and its model loaded."""
+        async with self.open_tools() as whole:
+            if prepare := getattr(providers_of(whole.agent)[0], "prepare", None):
                 await prepare()
-            yield agent
+            yield whole.agent
 
 
 def load_setup(

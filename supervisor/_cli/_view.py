@@ -10,6 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from .. import GateStatistics
 from ._progress import Snapshot
 from ._terminal import is_terminal, one_line
 
@@ -63,8 +64,10 @@ def render(snapshot: Snapshot) -> RenderableType:
 
 def progress_line(snapshot: Snapshot) -> str:
     states = ", ".join(f"{count:,} {state}" for state, count in _states(snapshot))
-    retries = snapshot.statistics and snapshot.statistics.retries
-    parts = _pace(snapshot), states, spent(snapshot), f"retries: {retries:,}" if retries else ""
+    parts = [_pace(snapshot), states, spent(snapshot)]
+    if fleet := snapshot.statistics:
+        parts.append(f"retries: {fleet.retries:,}" if fleet.retries else "")
+        parts += map(_wait_of, fleet.gates[:4])
     return " | ".join(filter(None, parts))
 
 
@@ -75,8 +78,8 @@ def spent(snapshot: Snapshot) -> str:
     tokens += " tokens" if snapshot.max_tokens is None else f" of {snapshot.max_tokens:,} tokens"
     if snapshot.cost is None:
         return tokens
-    cap = "" if snapshot.max_cost is None else f" of {_money(snapshot.max_cost)}"
-    return f"{tokens}, {_money(snapshot.cost)}{cap}"
+    cap = "" if snapshot.max_cost is None else f" of {money(snapshot.max_cost)}"
+    return f"{tokens}, {money(snapshot.cost)}{cap}"
 
 
 def duration(seconds: float) -> str:
@@ -98,8 +101,17 @@ def _lines(snapshot: Snapshot) -> Iterator[tuple[str, Text]]:
             facts = f"{rate}  {gate.in_flight:,} in flight  {gate.queued:,} held  breaker {gate.breaker}"
             yield "Model", Text(one_line(gate.model))
             yield "", Text(facts, "bold red" if gate.breaker == "open" else "")
-    for number, problem in enumerate(reversed(snapshot.latest)):
-        yield "" if number else "Latest", _clipped(f"{problem.id} {problem.text}", "red")
+            if wait := _wait_of(gate):
+                yield "", Text(wait, "yellow")
+    for number, (id, text) in enumerate(reversed(snapshot.latest)):
+        yield "" if number else "Latest", _clipped(f"{id} {text}", "red")
+
+
+def _wait_of(gate: GateStatistics) -> str:
+    if gate.waiting_for is None:
+        return ""
+    until = f", for {duration(gate.resumes_in)} more" if gate.resumes_in and gate.resumes_in >= 1 else ""
+    return one_line(f"waiting for {gate.waiting_for}{until}")
 
 
 def _states(snapshot: Snapshot) -> list[tuple[str, int]]:
@@ -125,7 +137,7 @@ def _pace(snapshot: Snapshot) -> str:
     return "  ".join(parts)
 
 
-def _money(amount: float) -> str:
+def money(amount: float) -> str:
     return f"${amount:,.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
 
 

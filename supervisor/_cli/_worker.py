@@ -15,9 +15,9 @@ from ...agents import Agent, ConfigError
 from ...agents._base import open_plain_nursery
 from .. import Budget, Job
 from .._log import warn
-from ..cluster import Cluster, open_cluster, open_worker
-from ..cluster import check_url
-from ._batch import Batch, OnEvent, Opener, Runner
+from ..batch import Runner
+from ..cluster import Cluster, check_url, open_cluster, open_worker
+from ._batch import BatchOptions, OnEvent, Opener
 from ._process import COMPLETED, watch_signals
 from ._setup import Setup, load_setup
 from ._terminal import say
@@ -60,7 +60,7 @@ async def run_worker(setups: Sequence[Setup], *, log_json: bool, **options: Any)
 
 
 def batch_on_cluster(
-    agent: str, batch: Batch, flags: dict[str, Any], settings: dict[str, Any]
+    agent: str, batch: BatchOptions, flags: dict[str, Any], settings: dict[str, Any]
 ) -> tuple[Setup, Opener]:
     """The agent is loaded for its name and its answer's type. It needs no key here, and never runs here."""
     check_url(batch.journal)
@@ -74,7 +74,9 @@ def batch_on_cluster(
     )
 
     @contextlib.asynccontextmanager
-    async def open_runner(setup: Setup, batch: Batch, _: OnEvent) -> AsyncGenerator[tuple[Runner, Agent]]:
+    async def open_runner(
+        setup: Setup, batch: BatchOptions, _: OnEvent
+    ) -> AsyncGenerator[tuple[Runner, Agent]]:
         async with open_cluster(journal=batch.journal, max_sessions=batch.jobs, **settings) as cluster:
             yield _Remote(cluster, options), setup.agent
 

@@ -76,3 +76,17 @@ def _descend(value: Json, path: str, steps: list[str]) -> Json:
         value = fields[step]
         path = f"{path}.{step}"
     return value
+
+
+def spread(name: str, value: Json) -> Object:
+    """An object's values under dotted names. Where a key has a dot itself, names could collide: stop."""
+    if not is_object(value):
+        return {name: value}
+    fields: Object = value
+    keys = "".join(fields)
+    if not fields or not keys.isprintable() or len(keys) > 10_000:
+        return {name: value}
+    cells: Object = {}
+    for key, inner in fields.items():
+        cells |= {f"{name}.{key}": inner} if "." in keys else spread(f"{name}.{key}", inner)
+    return cells

@@ -54,6 +54,7 @@ class Columns:
         self._needs_id = bool(id_column)
         self._attach = [column_name(name) for name in attach]
         self._folder = folder
+        self.has_files = bool(attach)
         if self._template and not self._template.names and not attach:
             raise ConfigError('the prompt names no column; put one in braces, as in "Summarise: {prompt}"')
         self.in_prompt = self._template.names if self._template else {"prompt"}

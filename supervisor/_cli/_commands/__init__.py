@@ -4,13 +4,30 @@ Help must be quick, so a module here imports only `click`. A command imports wha
 """
 
 from ._approvals import approve, deny
-from ._batch import batch
+from ._batch import batch, diff, score
 from ._options import examples
 from ._run import run
 from ._sessions import export, ls, show, top
 from ._steering import cancel, rm, send, signal, submit
 from ._worker import worker
 
-COMMANDS = (cancel, export, rm, send, signal, submit, approve, batch, deny, ls, run, show, top, worker)
+COMMANDS = (
+    approve,
+    batch,
+    cancel,
+    deny,
+    diff,
+    export,
+    ls,
+    rm,
+    run,
+    score,
+    send,
+    show,
+    signal,
+    submit,
+    top,
+    worker,
+)
 
 __all__ = ["COMMANDS", "examples"]

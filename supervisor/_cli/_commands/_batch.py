@@ -1,32 +1,53 @@
-"""`creche batch`."""
+"""`creche batch`, and the commands that grade its results."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from ._options import agent_options, count, examples, log_option, run_async, temporal_options
+from ._options import agent_options, count, examples, json_option, log_option, run_async, temporal_options
+
+if TYPE_CHECKING:
+    from .._scores import Grading
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_READING = ("id_column", "attach", "where", "skip_bad", "format", "encoding", "sheet")
+
+_jobs_option = click.option(
+    "--jobs", "-j", type=count, default=100, metavar="N", help="Rows at once. Default: 100."
+)
+_prompt_file_option = click.option("--prompt-file", metavar="FILE", help="Take --prompt from a text file.")
 
 
 @click.command(
     epilog=examples(
         "creche batch agent.toml tasks.jsonl -o results.jsonl",
-        "creche batch app.py:agent tasks.jsonl -o trial.jsonl --limit 5 --print",
-        "creche batch agent.toml tickets.csv -o results.csv --budget 25 \\",
-        '    --id-column ticket --prompt "{subject}: {body}"',
+        'creche batch agent.toml tickets.xlsx -o results.xlsx --prompt "{subject}: {body}" --sample 20',
+        "creche batch agent.toml tasks.jsonl -o results.jsonl --redo stale --budget 25",
+        'creche batch app.py:agent invoices/ -o totals.csv --prompt "What is the total?"',
     )
 )
 @click.argument("agent")
 @click.argument("input")
-@click.option("--output", "-o", required=True, metavar="FILE", help="JSON Lines, or a .csv file for Excel.")
-@click.option("--jobs", "-j", type=count, default=100, metavar="N", help="Rows at once. Default: 100.")
+@click.option("--output", "-o", required=True, metavar="FILE", help="A .jsonl, .csv, .xlsx or .parquet file.")
+@_jobs_option
 @click.option("--prompt", metavar="TEMPLATE", help="Build each prompt from {columns}.")
+@_prompt_file_option
 @click.option("--id-column", metavar="NAME", help="The column of ids. Default: id.")
-@click.option("--format", metavar="FORMAT", help="The input's: json, csv or lines.")
+@click.option("--attach", multiple=True, metavar="COLUMN", help="A column of paths to images or PDFs.")
+@click.option("--sheet", metavar="NAME", help="The workbook's. Default: the first with the columns.")
+@click.option("--format", metavar="FORMAT", help="A text input's: json, csv or lines.")
 @click.option("--encoding", metavar="NAME", help="The input's, such as cp1251.")
 @click.option("--journal", metavar="PATH", help="A file or a postgresql:// URL. Default: FILE.journal.")
+@click.option("--where", multiple=True, metavar="COLUMN=VALUE", help="Run only such rows. != works too.")
+@click.option("--sample", type=count, metavar="N", help="Run N rows at random, and estimate the rest.")
+@click.option("--seed", type=int, default=0, metavar="N", help="Draw another sample. Default: 0.")
 @click.option("--limit", type=count, metavar="N", help="Run only the first N rows.")
-@click.option("--dry-run", is_flag=True, help="Check the agent and the input, and show a few prompts.")
+@click.option("--skip-bad", is_flag=True, help="Report broken rows, and run the others.")
+@click.option("--dry-run", is_flag=True, help="Check everything, show a few prompts, and estimate the cost.")
 @click.option("--rerun", is_flag=True, help="Also go on with limited and cancelled rows.")
+@click.option("--redo", multiple=True, metavar="ROWS", help="Run rows afresh: stale, failed, all, or an id.")
+@click.option("--yes", "-y", is_flag=True, help="Redo even where that may repeat side effects.")
 @click.option("--print", "prints", is_flag=True, help="Print each prompt and its answer.")
 @agent_options
 @temporal_options
@@ -34,9 +55,9 @@ from ._options import agent_options, count, examples, log_option, run_async, tem
 def batch(agent: str, input: str, **flags: Any) -> int:
     """Run every row of a file. The same command resumes.
 
-    AGENT is a .toml file, file.py:name or module:name. INPUT is JSON Lines, a JSON array, CSV, TSV or
-    plain lines; - is standard input. The first Ctrl-C finishes the running rows, and the second suspends
-    them. The budget covers the whole job, however often it is resumed.
+    AGENT is a .toml file, file.py:name or module:name. INPUT is an Excel workbook, CSV, TSV, JSON Lines,
+    JSON, Parquet, plain lines or a folder of documents; - is standard input. The first Ctrl-C finishes the
+    running rows, and the second suspends them. The budget covers the whole job, however often it is resumed.
 
     Exit status: 0 all completed, 1 some did not, 2 bad usage or input, 3 only approvals are outstanding,
     130 interrupted.
@@ -44,13 +65,13 @@ def batch(agent: str, input: str, **flags: Any) -> int:
     import attrs
 
     from ...batch import open_input
-    from .._batch import Batch, open_here, run_batch
+    from .._batch import BatchOptions, open_here, run_batch
     from .._process import prepare_process
     from .._setup import load_setup
 
     flags["journal"] = flags["journal"] or f"{flags['output']}.journal"
-    options = Batch(**{name: flags.pop(name) for name in attrs.fields_dict(Batch)})
-    reading = {name: flags.pop(name) for name in ("prompt", "id_column", "format", "encoding")}
+    options = BatchOptions(**{name: flags.pop(name) for name in attrs.fields_dict(BatchOptions)})
+    reading = {name: flags.pop(name) for name in _READING} | {"prompt": _template(flags)}
     cluster = {name: flags.pop(name) for name in ("temporal", "namespace", "task_queue", "tls")}
     prepare_process(log_json=options.log_json)
     if any(value is not None for value in cluster.values()):
@@ -58,7 +79,97 @@ def batch(agent: str, input: str, **flags: Any) -> int:
 
         setup, opener = batch_on_cluster(agent, options, flags, cluster)
     else:
-        setup, opener = load_setup(agent, **flags), open_here
+        setup = load_setup(agent, **flags)
         setup.check_models()
+        opener = open_here
     with open_input(input, **reading) as rows:
         return run_async(run_batch, setup, rows, options, opener)
+
+
+def _grading_options(command: _F) -> _F:
+    matches = click.Choice(["exact", "number", "contains"])
+    options = [
+        click.option("--expect", metavar="COLUMN", help="The column of right answers."),
+        click.option("--field", metavar="NAME", help="The part of a structured answer to look at."),
+        click.option("--match", type=matches, default="exact", help="How to compare. Default: exact."),
+        click.option("--tolerance", type=float, default=0, metavar="X", help="How far off a number may be."),
+        click.option("--judge", metavar="AGENT", help="An agent that says whether each answer is correct."),
+        click.option(
+            "--prompt", metavar="TEMPLATE", help="The judge's, from {prompt}, {output} and {columns}."
+        ),
+        _prompt_file_option,
+        _jobs_option,
+        json_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command(
+    epilog=examples(
+        "creche score results.xlsx --expect label",
+        "creche score results.jsonl --expect total --field amount --match number --tolerance 0.01",
+        "creche score results.csv --judge judge.toml --budget 2",
+    )
+)
+@click.argument("output")
+@_grading_options
+@click.option("--journal", metavar="PATH", help="Where a judge finds the prompts. Default: OUTPUT.journal.")
+@agent_options
+@log_option
+def score(output: str, journal: str | None, in_json: bool, **flags: Any) -> int:
+    """Say how many of a batch's answers are right.
+
+    Give --expect, --judge or both. A judge is a batch of its own, into OUTPUT.judged.jsonl: the same command
+    resumes it, and judges only the answers that have changed. The flags for an agent are the judge's.
+    """
+    from .._scores import show_score
+
+    if not (flags["expect"] or flags["judge"]):
+        raise click.UsageError("give --expect COLUMN, or --judge AGENT")
+    return run_async(show_score, output, _grading(flags), journal, in_json)
+
+
+@click.command(epilog=examples("creche diff before.xlsx results.xlsx --expect label"))
+@click.argument("before")
+@click.argument("after")
+@_grading_options
+@click.option("--limit", type=count, metavar="N", help="Rows to show. Default: 20 on a terminal, else all.")
+@agent_options
+@log_option
+def diff(before: str, after: str, limit: int | None, in_json: bool, **flags: Any) -> int:
+    """Show the rows that two runs answer differently.
+
+    BEFORE and AFTER are the outputs of two batches, in any formats. It ends with the change in cost and,
+    given --expect or --judge, in score.
+    """
+    from .._scores import show_diff
+
+    return run_async(show_diff, before, after, _grading(flags), limit, in_json)
+
+
+def _grading(flags: dict[str, Any]) -> "Grading":
+    from .._process import prepare_process
+    from .._scores import Grading
+
+    prompt = _template(flags)
+    names = ("expect", "field", "match", "tolerance", "judge", "jobs", "log_json")
+    own = {name: flags.pop(name) for name in names}
+    if own["judge"] is None and (prompt is not None or any(flags.values())):
+        raise click.UsageError("--prompt and the flags for an agent go with --judge")
+    prepare_process(log_json=own["log_json"])
+    return Grading(**own, prompt=prompt, agent_flags=flags)
+
+
+def _template(flags: dict[str, Any]) -> str | None:
+    """Takes `--prompt` and `--prompt-file` out of the flags."""
+    from pathlib import Path
+
+    from ...batch import read_text_file
+
+    text = flags.pop("prompt")
+    file = flags.pop("prompt_file")
+    if text is not None and file is not None:
+        raise click.UsageError("give --prompt or --prompt-file, not both")
+    return text if file is None else read_text_file(Path(file)).strip("\n")

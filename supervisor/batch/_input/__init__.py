@@ -3,7 +3,7 @@
 from ._formats import open_records
 from ._input import Input, Row, open_input, open_rows, temporary_database
 from ._reading import BadLine, Reading, Record, is_results_header, shown
-from ._text import guess_encoding
+from ._text import guess_encoding, read_text_file
 
 __all__ = [
     "BadLine",
@@ -16,6 +16,7 @@ __all__ = [
     "open_input",
     "open_records",
     "open_rows",
+    "read_text_file",
     "shown",
     "temporary_database",
 ]

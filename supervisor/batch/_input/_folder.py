@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ....agents._base import Object
-from ..._rows import MAX_ROW, TOO_LARGE
 from ._reading import BadLine, Reading, Record
-from ._text import read_text
+from ._text import whole_text
 
 TEXT, ATTACHMENT = "text", "attachment"
 """The columns that hold a file's content. A row has one of them filled."""
@@ -51,12 +50,7 @@ def _content(path: Path, id: str, reading: Reading) -> Object:
     if is_picture or path.suffix.lower() in (".pdf", ".webp"):
         return {ATTACHMENT: id}
     of_file = Reading(wanted=set(), encoding=reading.encoding)
-    text = ""
-    with path.open("rb") as file:
-        for piece in read_text(file, of_file):
-            text += piece
-            if len(text) > MAX_ROW:
-                raise BadLine(None, TOO_LARGE)
+    text = whole_text(path, of_file)
     for note in of_file.notes:
         reading.note(note.replace("The input", "Some file"))
     if not text.strip():

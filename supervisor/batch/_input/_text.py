@@ -5,8 +5,10 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from pathlib import Path
 from typing import IO
 
+from ....agents import ConfigError
 from ..._rows import MAX_ROW, TOO_LARGE
 from ._reading import BadLine, Reading
 
@@ -39,6 +41,27 @@ def read_text(file: IO[bytes], reading: Reading) -> Iterator[str]:
         problem = f"the text after this is not valid {error.encoding}; save it as UTF-8"
         raise BadLine(line, problem) from None
     yield newlines.decode("", final=True)
+
+
+def whole_text(path: Path, reading: Reading) -> str:
+    """Raises `OSError` and `BadLine`."""
+    text = ""
+    with path.open("rb") as file:
+        for piece in read_text(file, reading):
+            text += piece
+            if len(text) > MAX_ROW:
+                raise BadLine(None, TOO_LARGE)
+    return text
+
+
+def read_text_file(path: Path) -> str:
+    """A file that a person has typed, such as a prompt. Raises `ConfigError`."""
+    try:
+        return whole_text(path, Reading(wanted=set()))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except BadLine:
+        raise ConfigError(f"{path} cannot be read as text; save it again as UTF-8") from None
 
 
 def whole_lines(pieces: Iterable[str]) -> Iterator[str]:

@@ -8,9 +8,9 @@ import attrs
 
 from ....agents import ConfigError
 from ....agents._base import Json, Object
-from ..._rows import as_text, column_name
+from ..._rows import as_text, column_name, spread
 from .._input import BadLine, Reading, Record, is_results_header, open_records, shown
-from ._table import field_labels, spread
+from ._table import field_labels
 
 
 @attrs.frozen(kw_only=True)

@@ -5,8 +5,8 @@ No column is ever overwritten. Where the user has a column with a field's name, 
 the user's column becomes `input.NAME` instead.
 """
 
-from ....agents._base import Object, is_object, plain
-from ..._rows import column_name
+from ....agents._base import Object, plain
+from ..._rows import column_name, spread
 from .._input import Input, Row
 
 FIELDS = ("id", "status", "reason", "output", "error", "approvals", "iterations", "tool_calls", "usage")
@@ -101,17 +101,3 @@ def field_labels(labels: list[str]) -> dict[str, str]:
         while f"result.{found[field]}" in roots:
             found[field] = f"result.{found[field]}"
     return found
-
-
-def spread(name: str, value: object) -> Object:
-    """An object's values under dotted names. Where a key has a dot itself, names could collide: stop."""
-    if not is_object(value):
-        return {name: value}
-    fields: Object = value  # pyright: ignore[reportAssignmentType]
-    keys = "".join(fields)
-    if not fields or not keys.isprintable() or len(keys) > 10_000:
-        return {name: value}
-    cells: Object = {}
-    for key, inner in fields.items():
-        cells |= {f"{name}.{key}": inner} if "." in keys else spread(f"{name}.{key}", inner)
-    return cells

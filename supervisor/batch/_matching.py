@@ -1,0 +1,66 @@
+"""Whether an answer is the expected one."""
+
+import decimal
+import re
+from decimal import Decimal
+
+from ...agents import ConfigError
+from .._rows import column_name
+
+MATCHES = ("exact", "number", "contains")
+
+_GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)(?:\.\d+)?"
+_DECIMAL_COMMA = r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+),\d+"
+_PLAIN = r"(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,3}\b)?"
+_NUMBER = re.compile(
+    rf"(?P<minus>(?<!\w)[-\u2212][$€£¥]?)?(?:(?P<grouped>{_GROUPED})|(?P<comma>{_DECIMAL_COMMA})|{_PLAIN})",
+    re.IGNORECASE,
+)
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
+
+
+def label(text: str) -> str:
+    """The form in which `exact` compares: spacing, letter case and a last full stop do not count."""
+    text = column_name(text).casefold()
+    if _PLAIN_NUMBER.fullmatch(text) and "." in text:  # A workbook cannot tell 24.0 from 24.
+        return text.rstrip("0").rstrip(".")
+    return text.removesuffix(".") or text
+
+
+def matches(answer: str, expected: str, match: str, tolerance: float) -> bool:
+    """Raises `ConfigError` if `number` is asked for and `expected` is not one."""
+    if match == "exact":
+        return label(answer) == label(expected)
+    if match == "contains":
+        return _contains(column_name(answer).casefold(), label(expected))
+    wanted = _numbers(expected)
+    if len(wanted) != 1:
+        raise ConfigError(
+            f"the expected value {expected[:60]!r} is not one number; mend it, or use another --match"
+        )
+    given = _numbers(answer)
+    return bool(given) and abs(given[-1] - wanted[0]) <= Decimal(str(tolerance))
+
+
+def _contains(answer: str, expected: str) -> bool:
+    """As whole words, so that `no` is not in `know`, nor `5` in `5.5`. Some scripts have no spaces."""
+    before = r"(?<![a-z0-9\u00c0-\u052f])(?<!\d[.,](?=\d))" if _is_spaced(expected[0]) else ""
+    after = r"(?![a-z0-9\u00c0-\u052f])(?!(?<=\d)[.,]\d)" if _is_spaced(expected[-1]) else ""
+    return re.search(before + re.escape(expected) + after, answer) is not None
+
+
+def _is_spaced(character: str) -> bool:
+    return character.isalnum() and character < "\u0530"
+
+
+def _numbers(text: str) -> list[Decimal]:
+    """A comma before exactly three digits groups thousands. Any other between digits is a decimal one."""
+    numbers: list[Decimal] = []
+    for found in _NUMBER.finditer(text):
+        digits = found[0].removeprefix(found["minus"] or "")
+        digits = digits.replace(".", "").replace(",", ".") if found["comma"] else digits.replace(",", "")
+        try:
+            numbers.append(-Decimal(digits) if found["minus"] else +Decimal(digits))
+        except decimal.DecimalException:
+            continue
+    return numbers

@@ -1,0 +1,123 @@
+"""What a batch has spent, and what it is likely to spend."""
+
+import math
+from collections.abc import Iterable
+
+import attrs
+
+from ...agents import Agent, Usage
+from ...agents._agent import name_of, system_of
+from ...agents._base import dumps
+from .. import Budget, Result, SessionInfo
+from .._policy import Prices
+from ._input import Row
+
+_BYTES_PER_TOKEN = 4
+_Z_95 = 1.96
+
+
+class Spending:
+    """What all the attempts at the input's rows have spent, their subagents included."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.usage = Usage()
+        self.cost = 0.0
+        self.has_unpriced = False
+        """Whether `cost` leaves out a model that has no price."""
+        self._prices = Prices(budget.prices)
+        self._has_one_price = budget.prices.keys() == {"*"}
+
+    def price(self, model: str, usage: Usage) -> float | None:
+        return self._prices.cost(model, usage)
+
+    def cost_of(self, spender: SessionInfo | Result) -> float | None:
+        """As recorded. Today's price stands in where there was none, or if one price is given for all."""
+        if spender.model and (spender.cost is None or self._has_one_price):
+            return self.price(spender.model, spender.usage)
+        return spender.cost
+
+    def add(self, spender: SessionInfo | Result) -> None:
+        cost = self.cost_of(spender)
+        self.usage += spender.usage
+        self.cost += cost or 0
+        self.has_unpriced |= cost is None and spender.usage.total_tokens > 0
+
+    def remainder(self) -> Budget:
+        tokens, cost = self.budget.tokens, self.budget.cost
+        if self.budget.name is not None:  # The journal keeps count of a named budget itself.
+            return self.budget
+        return attrs.evolve(
+            self.budget,
+            tokens=None if tokens is None else max(0, tokens - self.usage.total_tokens),
+            cost=None if cost is None else max(0, cost - self.cost),
+        )
+
+
+@attrs.frozen(kw_only=True)
+class Estimate:
+    """What some rows are likely to take. The cost is `None` if the model has no price."""
+
+    rows: int
+    tokens: int
+    cost: float | None
+    margin: float | None = None
+    """From a sample: half the width of the 95% interval of the cost, or else of the tokens, as a share."""
+    seconds: float | None = None
+    """From a sample: the rows' running times, added up."""
+
+
+class Sample:
+    """The spending of each row that has been tried."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, tuple[int, float | None, float]] = {}
+
+    def add(self, index: int, result: Result, cost: float | None) -> None:
+        if result.usage.total_tokens or result.status == "completed":
+            self._rows[index] = (result.usage.total_tokens, cost, result.elapsed)
+
+    def estimate(self, rows: int) -> Estimate | None:
+        """For a population of that many rows, which includes the sample."""
+        if not self._rows:
+            return None
+        tokens = [row[0] for row in self._rows.values()]
+        costs = [row[1] for row in self._rows.values() if row[1] is not None]
+        is_priced = len(costs) == len(tokens)
+        scale = rows / len(tokens)
+        return Estimate(
+            rows=rows,
+            tokens=round(sum(tokens) * scale),
+            cost=sum(costs) * scale if is_priced else None,
+            margin=_margin(costs if is_priced else tokens, rows),
+            seconds=sum(row[2] for row in self._rows.values()) * scale,
+        )
+
+
+def _margin(sample: list[int] | list[float], population: int) -> float | None:
+    size = len(sample)
+    mean = sum(sample) / size
+    if size < 2 or not mean:
+        return None
+    variance = sum((value - mean) ** 2 for value in sample) / (size - 1)
+    unsampled = 1 - size / population
+    students_t = _Z_95 + 2.5 / (size - 1) + 8 / (size - 1) ** 3  # Within 5% of it, for any size.
+    return students_t * math.sqrt(variance / size * unsampled) / mean
+
+
+def estimate_input(agent: Agent, rows: Iterable[Row], spending: Spending) -> Estimate:
+    """The text of each row's first request. Replies, later steps and attached files come on top."""
+    system = system_of(agent)
+    tools = [[tool.name, tool.description, tool.parameters] for tool in agent.tools]
+    shared = len(dumps(tools)) + len(system.content.encode() if system else b"")
+    model = name_of(agent.model)
+    count = 0
+    tokens = 0
+    cost = 0.0
+    for row in rows:
+        size = shared + sum(len(message.content.encode()) for message in row.messages())
+        usage = Usage(input_tokens=math.ceil(size / _BYTES_PER_TOKEN))
+        count += 1
+        tokens += usage.input_tokens
+        cost += spending.price(model, usage) or 0
+    return Estimate(rows=count, tokens=tokens, cost=None if spending.price(model, Usage()) is None else cost)
