@@ -9,7 +9,9 @@ from ._agent import (
     name_of,
     output_of,
     providers_of,
+    system_of,
     text_instructions_of,
+    tools_of,
 )
 from ._instructions import SessionContext
 from ._replies import NO_ANSWER, call_key, request_for, settle
@@ -49,6 +51,8 @@ __all__ = [
     "resolve",
     "run_tools",
     "settle",
+    "system_of",
     "take_step",
     "text_instructions_of",
+    "tools_of",
 ]

@@ -37,6 +37,7 @@ from ._permissions import (
     matches,
     with_defaults,
 )
+from ._prices import Prices
 from ._request import RunRequest, Start, check_input
 from ._retry import Failure, GiveUp, Retry, RetryHook, RetryPolicy, backoff, delay_after
 from ._review import BLOCKED_TEXT, Review, ReviewHook, Revise, Rewrite, Screened, judge, screen
@@ -69,6 +70,7 @@ __all__ = [
     "PermissionHook",
     "PermissionRequest",
     "Price",
+    "Prices",
     "RateLimit",
     "Repeats",
     "Retry",

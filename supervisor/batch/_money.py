@@ -45,8 +45,6 @@ class Spending:
 
     def remainder(self) -> Budget:
         tokens, cost = self.budget.tokens, self.budget.cost
-        if self.budget.name is not None:  # The journal keeps count of a named budget itself.
-            return self.budget
         return attrs.evolve(
             self.budget,
             tokens=None if tokens is None else max(0, tokens - self.usage.total_tokens),
