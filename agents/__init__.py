@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ._agent import Agent, SessionContext, Step, call_model, execute_step, run_tools
+from ._agent import Agent, Balanced, SessionContext, Step, call_model, execute_step, run_tools
 from ._base import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout
 from ._core import (
     Allowance,
@@ -40,6 +40,7 @@ __all__ = [
     "Agent",
     "Allowance",
     "Attachment",
+    "Balanced",
     "Chunk",
     "ConfigError",
     "CrecheError",

@@ -56,6 +56,8 @@ class ModelCallEnded(Event):
     elapsed: float
     reply: Reply | None = None
     error: ProviderError | None = None
+    cost: float | None = None
+    """That of the reply, if the model has a price."""
 
 
 @attrs.frozen(kw_only=True)

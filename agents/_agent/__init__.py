@@ -13,6 +13,7 @@ from ._agent import (
     text_instructions_of,
     tools_of,
 )
+from ._balanced import Balanced, members_of
 from ._instructions import SessionContext
 from ._replies import NO_ANSWER, call_key, request_for, settle
 from ._step import (
@@ -32,6 +33,7 @@ __all__ = [
     "NO_ANSWER",
     "TOOL_FAILURES",
     "Agent",
+    "Balanced",
     "Model",
     "SessionContext",
     "Step",
@@ -44,6 +46,7 @@ __all__ = [
     "fingerprint_of",
     "in_lanes",
     "instructed",
+    "members_of",
     "name_of",
     "output_of",
     "providers_of",

@@ -28,7 +28,7 @@ def _model(model: Model) -> Model:
     return model
 
 
-def _models(models: Model | Iterable[Model]) -> tuple[Model, ...]:
+def as_models(models: Model | Iterable[Model]) -> tuple[Model, ...]:
     many = isinstance(models, Iterable) and not isinstance(models, str)
     return tuple(map(_model, models if many else [models]))  # pyright: ignore
 
@@ -76,7 +76,7 @@ class _Agent:
     """How hard the model thinks before it answers. `None` leaves that to the model."""
     tool_choice: str = attrs.field(default="auto", kw_only=True)
     """`auto`, `any`, `none` or a tool's name. Forcing holds for a run's first call only."""
-    fallbacks: tuple[Model, ...] = attrs.field(default=(), converter=_models, kw_only=True)
+    fallbacks: tuple[Model, ...] = attrs.field(default=(), converter=as_models, kw_only=True)
     extra: Mapping[str, Any] = attrs.field(factory=Object, kw_only=True, repr=False)
     """Raw fields for the request's body. A fallback gets them only if it is from the same vendor."""
 

@@ -1,5 +1,6 @@
 """Plumbing that both packages share: errors, JSON, checks, hooks, threads and Ctrl-C."""
 
+from ._allowance import Allowance
 from ._asyncio import host_loop, in_asyncio
 from ._checks import check_number, check_type, number, suggest
 from ._errors import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout, describe
@@ -29,6 +30,7 @@ from ._typing import OutputT
 
 __all__ = [
     "MAX_DEPTH",
+    "Allowance",
     "ConfigError",
     "CrecheError",
     "Hook",

@@ -11,6 +11,10 @@ CrecheError
 ```
 """
 
+from collections.abc import Sequence
+
+from ._allowance import Allowance
+
 
 class CrecheError(Exception):
     """The root of every error that creche raises."""
@@ -53,6 +57,7 @@ class ProviderError(CrecheError):
         status: int | None = None,
         retry_after: float | None = None,
         kind: str | None = None,
+        allowances: Sequence[Allowance] = (),
     ) -> None:
         super().__init__(message)
         status = status if isinstance(status, int) else None
@@ -60,6 +65,8 @@ class ProviderError(CrecheError):
         self.retryable = self.kind in _RETRYABLE if retryable is None else retryable
         self.status = status
         self.retry_after = retry_after
+        self.allowances = allowances
+        """What the refusal's headers said of the rate limits."""
 
 
 _RETRYABLE = ("transient", "throttled", "unreachable")

@@ -1,5 +1,6 @@
 """The vocabulary: messages, tools, and the seam to a model."""
 
+from .._base import Allowance
 from .._schema import signature_of_schema
 from ._attachments import Attachment, derived
 from ._messages import (
@@ -14,7 +15,6 @@ from ._messages import (
     unanswered,
 )
 from ._model import (
-    Allowance,
     Chunk,
     ModelInfo,
     OnChunk,

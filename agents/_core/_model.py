@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol, get_args
 
 import attrs
 
-from .._base import ConfigError
+from .._base import Allowance, ConfigError
 from ._messages import NO_USAGE, Message, Usage
 from ._tools import Tool
 
@@ -48,17 +48,6 @@ class Request:
     defaults: frozenset[str] = frozenset()
     """Which of `temperature` and `max_tokens` the user did not set, so that a provider may change them."""
     extra: Mapping[str, Any] = attrs.field(factory=dict[str, Any])
-
-
-@attrs.frozen(kw_only=True)
-class Allowance:
-    """What a vendor's headers said of one rate limit. `reset` is the seconds until it is full again."""
-
-    unit: str
-    """`requests`, `tokens`, `input_tokens` or `output_tokens`."""
-    limit: float | None = None
-    remaining: float | None = None
-    reset: float | None = None
 
 
 @attrs.frozen

@@ -117,7 +117,9 @@ class Endpoint:
 
     async def _read(self, request: Request, response: Response, on_chunk: OnChunk | None) -> Reply:
         if not 200 <= response.status < 300:
-            raise http_error(response.status, response.headers, await _error_body(response))
+            refusal = http_error(response.status, response.headers, await _error_body(response))
+            refusal.allowances = allowances(response.headers)
+            raise refusal
         draft, start = Draft(streaming=on_chunk is not None), b""
         reader = self._wire.reader(request, draft)
         while len(start) < 2 and (data := await response.read()):

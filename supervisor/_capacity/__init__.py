@@ -1,8 +1,10 @@
 """Who may go next, and what has been spent."""
 
-from ._gates import Caller, Gate, Gates, Ticket
-from ._ledger import Ledger
-from ._queue import Rank, Slots
+from ._gate import Caller, Gate, Ticket, enter_any
+from ._gates import Gates
+from ._ledger import Ledger, Reservation
+from ._queue import Rank
+from ._slots import Slots
 
 __all__ = [
     "Caller",
@@ -10,6 +12,8 @@ __all__ = [
     "Gates",
     "Ledger",
     "Rank",
+    "Reservation",
     "Slots",
     "Ticket",
+    "enter_any",
 ]

@@ -1,240 +1,315 @@
-"""The gate that every call to one model passes: a thin Trio shell round four pure parts."""
+"""The gate that every call to one model passes: a queue and a timer round `Throttle` and `Health`.
+
+Every ticket goes back exactly once, through `succeed`, `fail` or `withdraw`. While anybody waits, one task
+sleeps until the first of them may go. A call can wait at several gates at once, and takes the first ticket.
+"""
 
 import math
+from collections.abc import Sequence
 
 import trio
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ...agents import ModelInfo, Provider, ProviderError, Reply
 from ...agents._base import protected
 from .._log import warn
-from .._policy import Health, RateLimit
-from ._breaker import Breaker
-from ._ceiling import Ceiling
-from ._meters import Quota, Spacing
-from ._pacer import STUCK, Pacer
+from .._policy import Outlook, RateLimit
+from ._health import Failures, Health
 from ._queue import FairQueue, Rank, Waiter
+from ._sizes import Forecast, Size
+from ._throttle import Flight, Throttle
+
+_LONG_HOLD = 60  # A wait that is worth a line in the log, and a second look by those who wait.
+_CHECK_GAP = 4  # The least time between two checks of whether the endpoint is up.
+_IN_A_ROW = 3  # The refusals, or hopeless errors, after which they are taken to be for everyone.
+_NO_SIZE = Size()
 
 
 class Caller(Struct, eq=False):
     """One model call at one gate, across its attempts."""
 
+    gate: "Gate"
     session_id: str
     rank: Rank
-    tokens: int = 0
-    """A guess at the request's size, where the gate counts tokens."""
-    has_others: bool = False
-    """Whether it has other models, and so is turned away when the breaker opens."""
-    failures: int = 0
-    """Refusals included."""
-    first_failure: int | None = None
-    last_refusal: float = math.inf
-    overtaken: int = 0
-    """How often a later request has succeeded between two of its refusals."""
+    timeout: float
+    """For one attempt."""
+    characters: int = 0
+    max_output: int = 0
+    """These two are known only where tokens are counted."""
+    failures: Failures = field(default_factory=Failures)
+    refusals: Failures = field(default_factory=Failures)
+    verdict: ProviderError | None = None
+    """The error with which it was turned away, since no call can succeed."""
 
 
 class Ticket(Struct, eq=False):
-    """Leave to make one attempt. It goes back through `succeed`, `fail` or `withdraw`."""
+    """Leave to make one attempt."""
 
     caller: Caller
-    number: int
-    at: float
-    ahead: int
-    """The calls in flight, plus the refusals so far."""
-    evidence: int | None
-    """Its number at the breaker."""
-    tokens: float
+    flight: Flight
 
 
 class Gate:
     def __init__(self, provider: Provider, info: ModelInfo, limit: RateLimit, nursery: trio.Nursery) -> None:
-        self.name, self._nursery = info.name, nursery
+        self.name = info.name
+        self.throttle = Throttle(limit, info.max_concurrency)
+        self.queued = 0
+        self.ever_reached = False
+        """Whether the endpoint has ever accepted a connection."""
         self._provider = provider  # Its address may be this gate's key, so it must not be reused.
-        self._last_error: ProviderError | None = None
-        self._pacer, self._ceiling, self._breaker = Pacer(), Ceiling(), Breaker()
-        self._max_in_flight = limit.max_concurrency or info.max_concurrency or math.inf
-        self._requests = Spacing(limit.requests_per_minute) if limit.requests_per_minute else None
-        self._tokens = Spacing(limit.tokens_per_minute) if limit.tokens_per_minute else None
-        self._extra_tokens: float | None = None  # What calls cost beyond the guess at their request.
-        self._max_tokens = info.max_tokens or 4096
-        self._quotas: dict[str, Quota] = {}
-        self._queue, self.queued = FairQueue[Ticket | None](), 0
-        self.in_flight = self._sends = self._refusals = self._last_success = 0
-        self._last_refusal = self._in_a_row = 0
-        self._refusing_since: float | None = None
+        self._can_check = info.gate_key is not None
+        self._nursery = nursery
+        self._health = Health()
+        self._forecast = Forecast()
+        self._queue = FairQueue[Ticket | None]()
         self._timer: trio.CancelScope | None = None
+        self._youngest = 0
+        self._last_error: ProviderError | None = None
+        self._last_refused: Rank | None = None
+        self._succeeded_at = -math.inf
+        self._checked_at = -math.inf
+        self._refused_at: list[float] = []  # The first few refusals since the last success.
+        self._hopeless: list[int] = []  # The first few requests since then that no retry could save.
+
+    # How things stand.
 
     @property
-    def counts_tokens(self) -> bool:
-        return self._tokens is not None
+    def is_down(self) -> bool:
+        return self._health.down_since is not None
 
     @property
-    def rate(self) -> float | None:
-        rates = [self._pacer.rate, self._requests and self._requests.per_minute / 60]
-        return min(filter(None, rates), default=None)
+    def is_barred(self) -> bool:
+        """Whether the key, the account or the model's name is bad. Calls then go one at a time."""
+        return len(self._hopeless) >= _IN_A_ROW
 
     @property
-    def is_open(self) -> bool:
-        """Whether the breaker is: the endpoint is taken to be down."""
-        return self._breaker.open_since is not None
+    def outlook(self) -> Outlook:
+        is_refusing = not self.is_down and len(self._refused_at) >= _IN_A_ROW
+        return Outlook(
+            down_since=self._refused_at[0] if is_refusing else self._health.down_since,
+            is_refusing=is_refusing,
+            is_unreachable=self._last_error is not None and not self.ever_reached,
+            held_until=self.throttle.held_until,
+            succeeded_at=self._succeeded_at,
+        )
 
-    @property
-    def ever_reached(self) -> bool:
-        return self._breaker.ever_reached
+    def next_release(self) -> tuple[float, str] | None:
+        """When the first of those who wait may go, and what it waits for."""
+        waiter = self._queue.peek()
+        return None if waiter is None else self._wait_of(waiter.wish[self])
 
-    @property
-    def health(self) -> Health:
-        since = self._refusing_since if self._breaker.open_since is None else self._breaker.open_since
-        return Health(since, unreachable=self._last_error is not None and not self.ever_reached)
+    def likely_size(self, caller: Caller) -> Size:
+        if not caller.characters:
+            return _NO_SIZE
+        return self._forecast.likely(caller.characters, caller.max_output, self.throttle.in_flight)
 
-    def is_worth_trying(self, now: float) -> bool:
-        """Whether the endpoint is up, or a probe may go at once."""
-        return not self.is_open or (not self.queued and self._ready_at() <= now)
+    def blames(self, caller: Caller) -> bool:
+        """Whether a call's failures have been shown to be its own."""
+        return self._health.blames(trio.current_time(), caller.failures, can_check=self._can_check)
+
+    # Going in.
 
     def enter_nowait(self, caller: Caller) -> Ticket | None:
         now = trio.current_time()
-        return None if self.queued or self._ready_at() > now else self._issue(caller, now)
+        if (self.queued and self._queue.peek()) or self._wait_of(caller)[0] > now:
+            return None
+        return self._issue(caller, now)
 
-    async def enter(self, caller: Caller) -> Ticket | None:
-        waiter = Waiter[Ticket | None](caller.rank, caller)
-        self._queue.push(waiter)
+    def join(self, waiter: Waiter[Ticket | None]) -> None:
+        """Queue a waiter, whose wish holds its `Caller` for this gate. It must `leave` afterwards."""
         self.queued += 1
-        if self._timer is None:
-            self._timer = trio.CancelScope()
-            self._nursery.start_soon(self._release_in_turn)
-        try:
-            return await waiter.wait()
-        except BaseException:
-            self.queued -= 1
-            self._look_again()
-            raise
+        self._queue.push(waiter)
+        self.release()
+
+    def leave(self) -> None:
+        self.queued -= 1
+        self.release()
+
+    def place_for(self, caller: Caller) -> Rank:
+        """A call that keeps being refused goes to the back of its line, lest it be the reason."""
+        self._youngest = max(self._youngest, caller.rank.age)
+        if caller.refusals.count < _IN_A_ROW:
+            return caller.rank
+        return caller.rank._replace(age=self._youngest + 1)
+
+    def release(self) -> None:
+        """Serve all who may go now, and set the timer for the next."""
+        if not (self.queued or self._timer):
+            return
+        now = trio.current_time()
+        deadline = now
+        while waiter := self._queue.peek():
+            deadline = self._wait_of(waiter.wish[self])[0]
+            if deadline > now:
+                break
+            waiter = self._best_probe() if self.is_down else waiter
+            self._queue.take_turn()
+            waiter.serve(self._issue(waiter.wish[self], now))
+        if self._timer:
+            self._timer.deadline = deadline
+        elif deadline > now:
+            self._timer = trio.CancelScope(deadline=deadline)
+            self._nursery.start_soon(self._keep_time)
+
+    # Coming out.
 
     def succeed(self, ticket: Ticket, reply: Reply) -> None:
-        self._refusing_since, self._last_success = None, max(self._last_success, ticket.number)
-        self._ceiling.succeed()
-        self._breaker.succeed(ticket.evidence)
-        if self._tokens and (cost := reply.usage.total_tokens):
-            self._tokens.correct(cost - ticket.tokens)
-            extra = cost - ticket.caller.tokens
-            self._extra_tokens = extra if self._extra_tokens is None else (self._extra_tokens * 4 + extra) / 5
-        for said in reply.allowances:
-            quota = self._quotas.get(said.unit) or self._quotas.setdefault(said.unit, Quota())
-            quota.update(said, reply.usage, ticket.number, ticket.at, trio.current_time())
-        self._leave()
+        now = trio.current_time()
+        caller = ticket.caller
+        if caller.characters and reply.usage.input_tokens:
+            self._forecast.learn(caller.characters, reply.usage)
+        self.throttle.succeed(now, ticket.flight, reply, caller.timeout)
+        self._note_success(now, ticket.flight.number, caller.failures.count)
 
     def fail(self, ticket: Ticket, error: ProviderError) -> None:
-        now, caller, was_open = trio.current_time(), ticket.caller, self.is_open
-        self._breaker.ever_reached |= error.kind != "unreachable"
-        if self._tokens:
-            self._tokens.correct(-ticket.tokens)
+        now = trio.current_time()
+        self.ever_reached |= error.kind != "unreachable"
+        if error.retryable:
+            self._last_error = _copy(error)
         if error.kind == "throttled":
-            self._refuse(now, ticket, error.retry_after)
-        elif error.retryable:
-            self._breaker.fail(now, ticket.evidence, caller.session_id)
-            caller.failures += 1
-            caller.first_failure = caller.first_failure or ticket.evidence
-        else:  # An endpoint that refuses a request is up.
-            self._breaker.succeed(ticket.evidence)
-        if error.retryable:  # A copy, since a traceback would keep the failed session alive.
-            self._last_error = ProviderError(str(error), kind=error.kind, status=error.status)
-        if self.is_open and not was_open:
-            warn("gate.opened", model=self.name, error=str(error))
-            for waiter in [waiter for waiter in self._queue if waiter.wish.has_others]:
-                self.queued -= 1
-                waiter.serve(None)
-        self._leave()
+            self._refuse(now, ticket, error)
+        else:
+            self.throttle.fail(now, ticket.flight, ticket.caller.timeout)
+            if error.retryable:
+                self._note_failure(now, ticket, error)
+            else:
+                self._note_rejection(ticket, error)
+        self.release()
 
     def withdraw(self, ticket: Ticket, *, sent: bool) -> None:
         """The attempt was cancelled, or never made."""
-        if not sent:
-            self._pacer.ready_at = min(self._pacer.ready_at, ticket.at)
-            for meter, amount in ((self._requests, 1), (self._tokens, ticket.tokens)):
-                if meter:
-                    meter.correct(-amount)
-        self._leave()
+        if sent:
+            self.throttle.leave(trio.current_time())
+        else:
+            self.throttle.take_back(trio.current_time(), ticket.flight)
+        self.release()
+
+    def begin_check(self, caller: Caller) -> int | None:
+        """The number for a trivial request, if one is needed to tell whose fault a call's failures are."""
+        now = trio.current_time()
+        is_due = self._can_check and self.ever_reached and now - self._checked_at >= _CHECK_GAP
+        if not (is_due and self._health.is_in_doubt(now, caller.failures)):
+            return None
+        self._checked_at = now
+        self.throttle.sends += 1
+        return self.throttle.sends
+
+    def pass_check(self, number: int) -> None:
+        self._note_success(trio.current_time(), number, 0)
 
     def give_up(self, waited: float) -> ProviderError:
         """The error for a call that stops waiting. When the last one has, the gate starts afresh."""
         if not self.queued:
-            self._pacer, self._ceiling, self._refusing_since = Pacer(), Ceiling(), None
-            self._breaker.close()
-            self._quotas.clear()
+            self.throttle.start_afresh()
+            self._health = Health(last_success=self._health.last_success)
+            self._refused_at.clear()
         last = self._last_error or ProviderError("no reply")
         if not self.ever_reached:
             return ProviderError(str(last), kind=last.kind)
         why = f"gave up after {waited:.0f} s without a success (max_outage). Last error: {last}"
         return ProviderError(why, kind="outage", retryable=True, status=last.status)
 
-    def _refuse(self, now: float, ticket: Ticket, retry_after: float | None) -> None:
-        met = ticket.ahead - self._refusals  # Less those ahead of it that have been refused since.
-        self._refusals += 1
-        caller = ticket.caller
-        caller.failures += 1
-        caller.overtaken += self._last_success > caller.last_refusal
-        caller.last_refusal = ticket.number
-        self._in_a_row = self._in_a_row + 1 if ticket.number == self._last_refusal + 1 else 1
-        self._last_refusal = ticket.number
-        if caller.overtaken >= (3 if caller.failures < 5 else 1):
-            return  # It is the request that is refused, perhaps for its size.
-        if self._refusing_since is None:
-            self._refusing_since = now
-        if not self._ceiling.refuse(met):
-            self._pacer.refuse(now, ticket.number, retry_after)
-        for quota in self._quotas.values():
-            quota.trickles &= quota.ready_at(self._sends) == -math.inf
+    def too_long_a_wait(self, seconds: float) -> ProviderError:
+        last = self._last_error or ProviderError("no reply")
+        why = f"{last} (it asks for a wait of {seconds:g} s, beyond max_outage)"
+        return ProviderError(why, kind=last.kind, status=last.status, retry_after=seconds)
 
-    def _ready_at(self) -> float:
-        if self.in_flight >= self._max_in_flight or self.in_flight >= self._ceiling.limit:
-            return math.inf
-        when = max(self._pacer.ready_at, self._breaker.ready_at())
-        for meter in (self._requests, self._tokens):
-            if meter:
-                when = max(when, meter.ready_at)
-        for quota in self._quotas.values():
-            when = max(when, quota.ready_at(self._sends))
-        return when
+    # The workings.
+
+    def _wait_of(self, caller: Caller) -> tuple[float, str]:
+        if self._hopeless and self.is_barred and self.throttle.in_flight:
+            return math.inf, "a call to show whether the key and the model work"
+        is_urgent = self.queued > 0 and self._queue.has_lower(caller.rank.priority)
+        longest = max(self.throttle.waits(self.likely_size(caller), is_urgent=is_urgent))
+        if self._health.ready_at > longest[0]:
+            return self._health.ready_at, "an outage to end"
+        return longest
 
     def _issue(self, caller: Caller, now: float) -> Ticket:
-        tokens = 0.0
-        if self._requests:
-            self._requests.spend(now, 1)
-        if self._tokens:
-            tokens = caller.tokens + (self._max_tokens if self._extra_tokens is None else self._extra_tokens)
-            self._tokens.spend(now, tokens)
-        ahead, evidence = self.in_flight + self._refusals, self._breaker.send(now, caller.first_failure)
-        self.in_flight += 1
-        self._sends += 1
-        self._pacer.send(now, self._sends)
-        return Ticket(caller, self._sends, now, ahead, evidence, tokens)
+        self._health.send(now)
+        return Ticket(caller, self.throttle.send(now, self.likely_size(caller)))
 
-    def _leave(self) -> None:
-        self.in_flight -= 1
-        self._look_again()
-
-    def _look_again(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+    def _best_probe(self) -> Waiter[Ticket | None]:
+        """The call that is least likely to be at fault itself."""
+        return min(self._queue, key=lambda waiter: waiter.wish[self].failures.count)
 
     @protected
-    async def _release_in_turn(self) -> None:
-        try:
-            while self.queued:
-                now = trio.current_time()
-                while self._ready_at() <= now and (waiter := self._next_waiter()):
-                    self.queued -= 1
-                    waiter.serve(self._issue(waiter.wish, now))
-                self._timer = trio.CancelScope(deadline=self._ready_at() if self.queued else now)
-                with self._timer:
-                    await trio.sleep_forever()
-        finally:
-            self._timer = None
+    async def _keep_time(self) -> None:
+        while self._timer:
+            with self._timer:
+                await trio.sleep_forever()
+            self._timer = trio.CancelScope()
+            self.release()
+            if not self._queue.peek():
+                self._timer = None
 
-    def _next_waiter(self) -> Waiter[Ticket | None] | None:
-        is_stuck = self._last_refusal == self._sends and self._in_a_row >= STUCK
-        if not (self.is_open or is_stuck):
-            return self._queue.pop()
-        # The best probe is the call that is least likely to be at fault itself.
-        fresh = next((waiter for waiter in self._queue if not waiter.wish.failures), None)
-        if fresh or not self.is_open:
-            return fresh or self._queue.pop()
-        return min(self._queue, key=lambda waiter: waiter.wish.failures, default=None)
+    def _note_success(self, now: float, number: int, failures: int) -> None:
+        self.ever_reached = True
+        self._succeeded_at = now
+        self._health.succeed(now, number, failures)
+        self._refused_at.clear()
+        if self._hopeless and number > self._hopeless[0]:
+            self._hopeless.clear()
+        self.release()
+
+    def _refuse(self, now: float, ticket: Ticket, error: ProviderError) -> None:
+        refusals = ticket.caller.refusals
+        refusals.add(ticket.flight.number, self._health.last_success)
+        is_repeated = refusals.count > 1 and ticket.caller.rank == self._last_refused
+        self._last_refused = ticket.caller.rank
+        is_evidence = refusals.strikes < 2 and not (is_repeated and self.throttle.in_flight > 1)
+        if is_evidence and len(self._refused_at) < _IN_A_ROW:
+            self._refused_at.append(now)
+        held_before = max(now, self.throttle.held_until)
+        self.throttle.refuse(now, ticket.flight, error, is_evidence=is_evidence)
+        if self.throttle.held_until - held_before > _LONG_HOLD:
+            warn(
+                "gate.held", model=self.name, seconds=round(self.throttle.held_until - now), error=str(error)
+            )
+            self._turn_away(None)
+
+    def _note_failure(self, now: float, ticket: Ticket, error: ProviderError) -> None:
+        was_down = self.is_down
+        self._health.fail(now, ticket.flight.number, ticket.caller.session_id, ticket.caller.failures)
+        if self.is_down and not was_down:
+            warn("gate.opened", model=self.name, error=str(error))
+            self._turn_away(None)
+
+    def _note_rejection(self, ticket: Ticket, error: ProviderError) -> None:
+        number = ticket.flight.number
+        self._health.answer(number)
+        if not _is_hopeless(error) or number < self._health.last_success:
+            return
+        if not self.is_barred:
+            self._hopeless.append(number)
+        elif not self.throttle.in_flight:  # Nothing is left that could prove it wrong.
+            self._turn_away(error)
+
+    def _turn_away(self, verdict: ProviderError | None) -> None:
+        """Send everyone who waits to think again, or with a `verdict`, to fail."""
+        for waiter in list(self._queue):
+            waiter.wish[self].verdict = verdict and _copy(verdict)
+            waiter.serve(None)
+
+
+async def enter_any(callers: Sequence[Caller]) -> Ticket | None:
+    """Wait at each caller's gate, for the first ticket. `None` means that things have changed."""
+    rank = max(caller.gate.place_for(caller) for caller in callers)
+    waiter = Waiter[Ticket | None](rank, {caller.gate: caller for caller in callers})
+    for caller in callers:
+        caller.gate.join(waiter)
+    try:
+        return await waiter.wait()
+    finally:
+        for caller in callers:
+            caller.gate.leave()
+
+
+def _is_hopeless(error: ProviderError) -> bool:
+    """Whether it would strike any call: a bad key, a spent account, or a model that does not exist."""
+    return error.kind in ("auth", "quota") or error.status == 404
+
+
+def _copy(error: ProviderError) -> ProviderError:
+    """Without its traceback, which would keep the failed session alive."""
+    return ProviderError(str(error), kind=error.kind, status=error.status)

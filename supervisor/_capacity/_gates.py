@@ -8,9 +8,7 @@ import trio
 
 from ...agents import ModelInfo, Provider
 from .._policy import RateLimit, for_model
-from ._gate import Caller, Gate, Ticket
-
-__all__ = ["Caller", "Gate", "Gates", "Ticket"]
+from ._gate import Gate
 
 _IDLE = 256  # How many keep what they have learnt while no run uses them.
 

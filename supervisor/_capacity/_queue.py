@@ -1,9 +1,8 @@
 """Who goes next: by priority, then by turns among groups, then the oldest session."""
 
 import collections
-import contextlib
 import heapq
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import trio
@@ -50,6 +49,8 @@ class Waiter(Struct, Generic[_T], eq=False):
 
 
 class FairQueue(Generic[_T]):
+    """Waiters in order. Those who are gone are dropped as they come to the front."""
+
     def __init__(self) -> None:
         self._levels: dict[float, collections.OrderedDict[Hashable, list[Waiter[_T]]]] = {}
         self._priorities: list[float] = []  # A heap of their negatives.
@@ -66,90 +67,44 @@ class FairQueue(Generic[_T]):
             heapq.heappush(self._priorities, -priority)
         heapq.heappush(self._levels[priority].setdefault(group, []), waiter)
         self._pushes_until_sweep -= 1
-        if not self._pushes_until_sweep:  # Those who left would pile up behind a head that never moves.
-            staying, self._levels, self._priorities = list(self), {}, []
-            self._pushes_until_sweep = 2 * len(staying) + 64
-            for each in staying:
-                self.push(each)
+        if not self._pushes_until_sweep:
+            self._sweep()
 
-    def pop(self) -> Waiter[_T] | None:
+    def peek(self) -> Waiter[_T] | None:
+        """The waiter whose turn it is."""
         while self._levels:
             groups = self._levels[-self._priorities[0]]
-            group, heap = groups.popitem(last=False)
-            waiter = heapq.heappop(heap)
-            while waiter.gone and heap:
-                waiter = heapq.heappop(heap)
+            group, heap = next(iter(groups.items()))
+            while heap and heap[0].gone:
+                heapq.heappop(heap)
             if heap:
-                groups[group] = heap
-            elif not groups:
+                return heap[0]
+            del groups[group]
+            if not groups:
                 del self._levels[-heapq.heappop(self._priorities)]
-            if not waiter.gone:
-                return waiter
         return None
 
+    def take_turn(self) -> None:
+        """The group that `peek` just chose from has had its turn."""
+        groups = self._levels[-self._priorities[0]]
+        groups.move_to_end(next(iter(groups)))
 
-class Slots:
-    """A fair semaphore whose holders each belong to a lane: the gate of their model.
+    def pop(self) -> Waiter[_T] | None:
+        """The waiter whose turn it is. The caller must serve it."""
+        waiter = self.peek()
+        if waiter:
+            self.take_turn()
+        return waiter
 
-    A holder that waits at its gate lends its slot to the other lanes, so one throttled model cannot
-    starve another. When the wait ends, there are more holders than `capacity` until some finish.
-    """
+    def has_lower(self, priority: float) -> bool:
+        """Whether waiters of a lower priority are in line."""
+        return any(level < priority for level in self._levels)
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self.held = capacity, 0
-        self._queue = FairQueue[None]()
-        self._lanes: dict[Hashable, FairQueue[None]] = {}
-        self._waiting, self._lent = collections.Counter[Hashable](), collections.Counter[Hashable]()
-
-    def acquire_nowait(self, lane: Hashable) -> bool:
-        is_free = self._can_lend_to(lane)
-        self.held += is_free
-        return is_free
-
-    async def acquire(self, rank: Rank, lane: Hashable) -> None:
-        """It first lets the other ready tasks queue too, so that rank decides and not the scheduler."""
-        waiter = Waiter[None](rank)
-        self._queue.push(waiter)
-        if lane not in self._lanes:
-            self._lanes[lane] = FairQueue()
-        self._lanes[lane].push(waiter)
-        self._waiting[lane] += 1
-        try:
-            await trio.lowlevel.cancel_shielded_checkpoint()
-            if not waiter.gone:
-                self._serve()
-            await waiter.wait()
-        finally:
-            self._waiting[lane] -= 1
-            if not self._waiting[lane]:
-                del self._waiting[lane], self._lanes[lane]
-
-    def release(self) -> None:
-        self.held -= 1
-        if self._lanes:
-            self._serve()
-
-    @contextlib.contextmanager
-    def lent(self, lane: Hashable) -> Generator[None]:
-        self._lent[lane] += 1
-        self._serve()
-        try:
-            yield
-        finally:
-            self._lent[lane] -= 1
-            if not self._lent[lane]:
-                del self._lent[lane]
-
-    def _can_lend_to(self, lane: Hashable) -> bool:
-        return self.held - (self._lent.total() - self._lent[lane]) < self._capacity
-
-    def _serve(self) -> None:
-        while self.held < self._capacity and (waiter := self._queue.pop()):
-            self.held += 1
-            waiter.serve(None)
-        for lane, queue in self._lanes.items():
-            if self.held - self._lent.total() >= self._capacity:
-                break
-            while self._can_lend_to(lane) and (waiter := queue.pop()):
-                self.held += 1
-                waiter.serve(None)
+    def _sweep(self) -> None:
+        """Those who left would pile up behind a head that never moves."""
+        staying = list(self)
+        self._levels = {}
+        self._priorities = []
+        self._pushes_until_sweep = 2 * len(staying) + 64
+        for waiter in staying:
+            self.push(waiter)

@@ -1,5 +1,7 @@
 """Snapshots of a fleet."""
 
+import math
+
 import attrs
 import trio
 
@@ -43,7 +45,7 @@ class Statistics:
     usage: Usage
     tokens_per_second: float
     cost: float
-    """By the budget's prices."""
+    """Of the replies whose model has a price."""
     retries: int
     restarts: int
     abandoned_threads: int
@@ -72,7 +74,13 @@ def statistics_of(fleet: Fleet) -> Statistics:
 
 
 def _of_gate(gate: Gate) -> GateStatistics:
-    breaker = "open" if gate.is_open else "closed"
+    release_at, waiting_for = gate.next_release() or (math.inf, None)
     return GateStatistics(
-        model=gate.name, rate=gate.rate, queued=gate.queued, in_flight=gate.in_flight, breaker=breaker
+        model=gate.name,
+        rate=gate.throttle.rate,
+        queued=gate.queued,
+        in_flight=gate.throttle.in_flight,
+        breaker="open" if gate.is_down else "closed",
+        waiting_for=waiting_for,
+        resumes_in=None if release_at == math.inf else max(0, release_at - trio.current_time()),
     )

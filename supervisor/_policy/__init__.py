@@ -25,7 +25,7 @@ from ._options import (
     given,
     messages_of,
 )
-from ._patience import NEVER_REACHED, Health, Patience
+from ._patience import NEVER_REACHED, Outlook, Patience
 from ._permissions import (
     Allow,
     Ask,
@@ -39,7 +39,17 @@ from ._permissions import (
 )
 from ._prices import Prices
 from ._request import RunRequest, Start, check_input
-from ._retry import Failure, GiveUp, Retry, RetryHook, RetryPolicy, backoff, delay_after
+from ._retry import (
+    Failure,
+    GiveUp,
+    Retry,
+    RetryHook,
+    RetryPolicy,
+    backoff,
+    delay_after,
+    delay_for,
+    is_default,
+)
 from ._review import BLOCKED_TEXT, Review, ReviewHook, Revise, Rewrite, Screened, judge, screen
 from ._spending import Budget, Price, RateLimit, for_model
 from ._trim import shorten, size, trim
@@ -60,12 +70,12 @@ __all__ = [
     "Deny",
     "Failure",
     "GiveUp",
-    "Health",
     "Input",
     "Job",
     "JobOptions",
     "Limits",
     "Outgoing",
+    "Outlook",
     "Patience",
     "PermissionHook",
     "PermissionRequest",
@@ -97,10 +107,12 @@ __all__ = [
     "config_for",
     "consult",
     "delay_after",
+    "delay_for",
     "ending_for",
     "for_model",
     "given",
     "hooks_of",
+    "is_default",
     "judge",
     "matches",
     "messages_of",

@@ -17,7 +17,7 @@ from ...agents._base import Hook, Json, Object, check_type, clean, dumps, is_obj
 from ...agents._core import as_messages
 from ._hooks import ShapeHook, check_hook, hooks_of
 from ._limits import Limits, checked_limits, fields_set
-from ._retry import RetryHook, RetryPolicy
+from ._retry import RetryHook, RetryPolicy, retry_settings
 from ._review import ReviewHook
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ def _limits_as_json(limits: Limits) -> Json:
 def _retry_as_json(retry: object) -> Json:
     if type(retry) is not RetryPolicy:
         return LIVE
-    return {name: _scalar(value) for name, value in attrs.asdict(retry).items()}
+    return {name: _scalar(value) for name, value in retry_settings(retry).items()}
 
 
 class Option(Struct, frozen=True):

@@ -1,43 +1,75 @@
-"""How long one call puts up with one model. Pure: it is handed the time and the gate's health."""
+"""How long one call puts up with one model. Pure: it is handed the time, and the gate's outlook."""
 
 import math
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from ._retry import RetryPolicy
+from ._retry import RetryPolicy, is_default
 
 NEVER_REACHED = 3
 """Seconds of patience with an endpoint that has never accepted a connection."""
 
+_HOUR = 3600
+# Where nobody waits for the run, and the policy sets no `max_outage`:
+_FOR_AN_OUTAGE = 8 * _HOUR
+_FOR_A_QUOTA = 26 * _HOUR
+_FOR_ONE_REFUSED_CALL = _HOUR
 
-class Health(NamedTuple):
+
+class Outlook(NamedTuple):
+    """How things stand at a gate."""
+
     down_since: float | None
-    """Since when the endpoint has been down, or has refused everything."""
-    unreachable: bool
+    """Since when the endpoint has failed, or refused, everything."""
+    is_refusing: bool
+    is_unreachable: bool
     """Whether it has been tried, and has never accepted a connection."""
+    held_until: float
+    """The end of a wait that it has asked of everyone."""
+    succeeded_at: float
 
 
 class Patience(Struct):
     policy: RetryPolicy
+    is_attended: bool
     attempt: int = 1
     since: float = math.inf
     """When the call first failed or had to wait."""
-    refusals: int = 0
     _refused_since: float = math.inf
-    _overtaken: int = 0
+    _overtaken: int = -1
+    _is_singled_out: bool = False
 
-    def refused(self, now: float, overtaken: int) -> None:
+    @property
+    def longest_wait(self) -> float:
+        """The longest that an endpoint may ask the call to wait."""
+        return self._or_unattended(_FOR_A_QUOTA)
+
+    def refused(self, now: float, overtaken: int, strikes: int) -> None:
         """Another call's success renews its patience, until that has happened too often to be chance."""
-        if not self.refusals or self._overtaken < overtaken <= self.policy.max_attempts:
+        if self._overtaken < overtaken <= self.policy.max_attempts:
             self._refused_since = now
-        self.refusals, self._overtaken = self.refusals + 1, overtaken
+        self._overtaken = overtaken
+        self._is_singled_out = strikes > 3 * self.policy.max_attempts
 
-    def runs_out(self, now: float, health: Health) -> float:
-        """When the call gives up, unless someone has a success first. Its attempts are counted apart."""
-        self.since, most = min(self.since, now), self.policy.max_outage
-        if health.unreachable:
-            return self.since + min(most, NEVER_REACHED)
-        if self.refusals > self.policy.max_attempts:
-            return self._refused_since + most
-        return math.inf if health.down_since is None else max(self.since, health.down_since) + most
+    def runs_out(self, now: float, outlook: Outlook, refusals: int) -> float:
+        """When a call that waits gives up, unless someone has a success first."""
+        self.since = min(self.since, now)
+        if outlook.is_unreachable:
+            return self.since + min(self.policy.max_outage, NEVER_REACHED)
+        if refusals > self.policy.max_attempts:
+            return self._refused_since + self._or_unattended(
+                _FOR_ONE_REFUSED_CALL if self._is_singled_out else _FOR_A_QUOTA
+            )
+        if outlook.down_since is None:
+            return math.inf
+        most = self._or_unattended(_FOR_A_QUOTA if outlook.is_refusing else _FOR_AN_OUTAGE)
+        return max(self.since, outlook.down_since) + most
+
+    def has_failed_too_long(self, now: float, outlook: Outlook) -> bool:
+        """For a call that has just failed, and whose attempts are not counted. It may be the only call."""
+        return now >= max(self.since, outlook.succeeded_at) + self._or_unattended(_FOR_AN_OUTAGE)
+
+    def _or_unattended(self, seconds: float) -> float:
+        is_long = is_default(self.policy.max_outage) and not self.is_attended
+        return seconds if is_long else self.policy.max_outage

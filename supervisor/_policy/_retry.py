@@ -38,27 +38,54 @@ class GiveUp:
 RetryHook = Hook[Failure, Retry | GiveUp]
 
 
+class _Default(int):
+    """A setting that the user has left alone. It reads as its usual value, but binds less."""
+
+
+def is_default(setting: float) -> bool:
+    return isinstance(setting, _Default)
+
+
 @attrs.frozen(kw_only=True)
 class RetryPolicy:
     """Jittered exponential backoff that honours Retry-After. It is a retry hook, so yours can call one."""
 
-    max_attempts: int = attrs.field(default=10, validator=number(whole=True, optional=False))
+    max_attempts: int = attrs.field(default=_Default(10), validator=number(whole=True, optional=False))
+    """Unless it is set, it holds only for tools: a model call goes on until it is shown to be at fault."""
     initial_delay: float = attrs.field(default=0.5, validator=_SECONDS)
     max_delay: float = attrs.field(default=8, validator=_SECONDS)
-    max_outage: float = attrs.field(default=300, validator=_SECONDS)
-    """How long a call waits for a model that answers nobody. A longer Retry-After fails at once."""
+    max_outage: float = attrs.field(default=_Default(300), validator=_SECONDS)
+    """How long a call waits for a model that answers nobody. A longer Retry-After fails at once.
+
+    Unless it is set, it holds only for a run that someone awaits. Other runs wait for hours.
+    """
 
     def __call__(self, failure: Failure) -> Retry | GiveUp:
-        error, spent = failure.error, failure.attempt >= self.max_attempts
-        delay = backoff(failure.attempt, self.initial_delay, self.max_delay)
-        if failure.call is None and isinstance(error, ProviderError):
-            asked = error.retry_after or 0
-            if not error.retryable or asked > self.max_outage or (spent and error.kind != "throttled"):
-                return GiveUp()
-            if error.kind == "throttled":
-                return Retry(asked or backoff(failure.refusals, self.initial_delay, self.max_delay))
-            return Retry(max(asked, delay))
-        return GiveUp() if spent or isinstance(error, ToolError) else Retry(delay)
+        error = failure.error
+        is_last = failure.attempt >= self.max_attempts
+        if failure.call is not None or not isinstance(error, ProviderError):
+            is_final = is_last or isinstance(error, ToolError)
+        elif error.kind == "throttled":
+            is_final = not error.retryable or (error.retry_after or 0) > self.max_outage
+        else:
+            is_final = is_last or not error.retryable or (error.retry_after or 0) > self.max_outage
+        return GiveUp() if is_final else Retry(delay_for(self, failure))
+
+
+def retry_settings(policy: RetryPolicy) -> dict[str, float]:
+    """The arguments that make an equal policy in another process. Defaults are left out, to stay defaults."""
+    return {name: value for name, value in attrs.asdict(policy).items() if not is_default(value)}
+
+
+def delay_for(policy: RetryPolicy, failure: Failure) -> float:
+    """The seconds before the next attempt, if there is to be one."""
+    error = failure.error
+    delay = backoff(failure.attempt, policy.initial_delay, policy.max_delay)
+    if failure.call is not None or not isinstance(error, ProviderError):
+        return delay
+    if error.kind == "throttled":
+        return error.retry_after or backoff(failure.refusals, policy.initial_delay, policy.max_delay)
+    return max(error.retry_after or 0, delay)
 
 
 def backoff(attempt: int, initial: float, most: float) -> float:

@@ -6,9 +6,10 @@ from typing import Any
 import attrs
 
 from ...agents import ConfigError, Usage
-from ...agents._base import number
+from ...agents._base import check_type, number
 
-_COUNT, _AMOUNT = number(whole=True), number()
+_COUNT = number(whole=True)
+_AMOUNT = number()
 
 
 @attrs.frozen
@@ -41,18 +42,25 @@ def _prices(given: Mapping[str, Price | tuple[float, float]] | None) -> Mapping[
 
 @attrs.frozen(kw_only=True)
 class Budget:
-    """A cap on all that one supervisor spends. Calls that are in flight when it is reached still finish."""
+    """A cap on spending. A call reserves its likely cost first, so the cap is passed by about one call."""
 
     tokens: int | None = attrs.field(default=None, validator=number(whole=True, zero=True))
     cost: float | None = attrs.field(default=None, validator=number(zero=True))
     prices: Mapping[str, Price] = attrs.field(default=None, converter=_prices, hash=False)
-    """By model. A cap on `cost` needs a price for every model that is used."""
+    """By model. They win over the built-in ones. A cap on `cost` needs a price for each model in use."""
+    per_group: "Budget | None" = None
+    """The `tokens` and `cost` that each group has to itself. Sessions without a group count as one group."""
+    name: str | None = None
+    """With a name, spending is kept in the journal: it survives a restart, and all processes share it."""
 
     def __attrs_post_init__(self) -> None:
-        if self.cost is not None and not self.prices:
-            raise ConfigError(
-                "a Budget with a cost needs prices={model: (input, output)}, per million tokens"
-            )
+        name: object = self.name
+        if name is not None and not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise ConfigError(f"a budget's name must be printable text of 1 to 200 characters, not {name!r}")
+        if self.per_group is not None:
+            check_type("per_group", self.per_group, Budget)
+            if self.per_group.prices or self.per_group.per_group or self.per_group.name:
+                raise ConfigError("per_group takes only tokens and cost; give the rest to the outer Budget")
 
 
 @attrs.frozen(kw_only=True)

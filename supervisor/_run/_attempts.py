@@ -1,76 +1,50 @@
-"""One model call, through the gate, the budget, timeouts, retries and fallbacks."""
+"""One model call, through the gate, the budget, timeouts, retries and fallbacks.
+
+An attempt needs a ticket from a gate, and then a reservation from the ledger. It never waits for the
+second while it holds the first, since others could use the ticket meanwhile.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 import trio
-from msgspec import Struct
 
-from ...agents import (
-    Agent,
-    Chunk,
-    Message,
-    ModelInfo,
-    Provider,
-    ProviderError,
-    Reply,
-    Request,
-    Usage,
-)
-from ...agents._agent import providers_of, request_for, settle
-from ...agents._base import interruptible
+from ...agents import Agent, Chunk, Message, ProviderError, Reply, Request, Usage
+from ...agents._agent import members_of, providers_of, request_for, settle
+from ...agents._base import dumps, interruptible
 from ...agents._core import info_of
-from .._capacity import Caller, Gate, Ticket
+from .._capacity import Caller, Reservation, Ticket, enter_any
 from .._policy import (
     NEVER_REACHED,
     Failure,
     Patience,
+    RetryPolicy,
     delay_after,
+    delay_for,
+    is_default,
     size,
     trim,
 )
 from .._record import entries as e
+from ._choices import Choice, Try, candidates
 
 if TYPE_CHECKING:
     from ._context import RunContext, Services
 
-_RECONSIDER = 2  # How often a call whose models are all down looks at them again.
+__all__ = ["Choice", "Paid", "ask_model", "choices_for"]
+
 _SHUN = 60  # How long a run prefers its other models, after giving up on one.
-
-
-class Choice(Struct, eq=False):
-    """One of an agent's models, as one run has found it."""
-
-    provider: Provider
-    info: ModelInfo
-    gate: Gate
-    shunned_until: float = -math.inf
-    max_size: int | None = None
-    """The characters that a request is trimmed to, once one has overflowed."""
-    stateless: bool = False
-    """Whether the vendor has refused the conversation's reasoning state."""
-
-
-class _Try(NamedTuple):
-    """One call's dealings with one model."""
-
-    choice: Choice
-    caller: Caller
-    patience: Patience
-
-
-def choices_for(agent: Agent, services: Services) -> list[Choice]:
-    """Raises `ConfigError` if a model has no key, or no price in the budget."""
-    choices: list[Choice] = []
-    for provider in providers_of(agent):
-        info = info_of(provider)
-        services.ledger.check_priced(info.name)
-        choices.append(Choice(provider, info, services.gates.gate_for(provider, info)))
-    return choices
+_LOYALTY = 1  # How long a call waits for the member that has its prompt cached, before it takes any.
+_USUAL_TIMEOUT = 600
+_USUAL_MAX_TOKENS = 4096
+_ATTACHMENT = 6000  # The characters that an image or a file is taken to be worth.
+_CHECK = (Message("user", "Say OK."),)
+_CHECK_TIMEOUT = 20
 
 
 class Paid(NamedTuple):
@@ -80,6 +54,17 @@ class Paid(NamedTuple):
     model: str
     cost: float | None = None
     """`None` if the model has no price."""
+
+
+def choices_for(agent: Agent, services: Services) -> list[Choice]:
+    """Raises `ConfigError` if a model has no key, or no price in the budget."""
+    choices: list[Choice] = []
+    for tier, model in enumerate(providers_of(agent)):
+        for provider in members_of(model):
+            info = info_of(provider)
+            services.ledger.check_priced(info.name)
+            choices.append(Choice(provider, info, services.gates.gate_for(provider, info), tier))
+    return choices
 
 
 async def ask_model(
@@ -93,125 +78,245 @@ async def ask_model(
 
     `keep` is called the moment the reply is in hand, so that no cancellation can lose what was paid for.
     """
-    tries = [_Try(choice, Caller(run.id, run.rank), Patience(run.config.policy)) for choice in choices]
-    while not run.services.ledger.is_spent:
-        this = _pick(tries)
-        try:
-            ticket = await _enter(run, agent, this, messages, has_others=len(tries) > 1)
-            if ticket and await _attempt(run, agent, this, ticket, messages, keep):
+    call = _Call(run, agent, choices, messages)
+    ledger = run.services.ledger
+    try:
+        while not ledger.is_spent_for(run.rank.group):
+            ticket = await call.enter()
+            if (
+                ticket
+                and (not ledger.has_cap or await call.reserve(ticket))
+                and await call.attempt(ticket, keep)
+            ):
                 return None
-        except ProviderError as error:
-            tries.remove(this)
-            this.choice.shunned_until = trio.current_time() + _SHUN
-            if not tries:
-                run.error = error
-                return e.Ended("failed", error.kind, str(error), error.status)
+    except ProviderError as error:
+        run.error = error
+        return e.Ended("failed", error.kind, str(error), error.status)
+    finally:
+        ledger.release(call.reservation)
     return e.OVER_BUDGET
 
 
-def _pick(tries: list[_Try]) -> _Try:
-    """The first model that is up, or due a probe. If none is, the last."""
-    if len(tries) == 1:
-        return tries[0]
-    now = trio.current_time()
-    usable = [each for each in tries if each.choice.shunned_until <= now] or tries
-    return next((each for each in usable if each.choice.gate.is_worth_trying(now)), usable[-1])
+class _Call:
+    """One call, across its attempts. Its methods raise `ProviderError` once every model is given up."""
+
+    __slots__ = ("_agent", "_messages", "_run", "_tries", "reservation")
+
+    def __init__(
+        self, run: RunContext, agent: Agent, choices: Sequence[Choice], messages: Sequence[Message]
+    ) -> None:
+        self._run = run
+        self._agent = agent
+        self._messages = messages
+        self.reservation: Reservation = []
+        timeout = run.config.limits.model_timeout or _USUAL_TIMEOUT
+        policy = run.config.policy
+        self._tries = [
+            Try(choice, Caller(choice.gate, run.id, run.rank, timeout), Patience(policy, run.is_attended))
+            for choice in choices
+        ]
+
+    # Getting leave to go.
+
+    async def enter(self) -> Ticket | None:
+        """A ticket for one of the models, or `None` when it is time to look again."""
+        now = trio.current_time()
+        chosen = candidates(self._tries, now)
+        ready = [each for each in chosen if each.not_before <= now]
+        for place, this in enumerate(ready):
+            await self._prepare(this)
+            if ticket := this.choice.gate.enter_nowait(this.caller):
+                return ticket
+            if not place and len(ready) > 1 and (ticket := await self._wait_at_home(this)):
+                return ticket
+        now = trio.current_time()
+        look_again = min((each.not_before for each in chosen if each not in ready), default=math.inf)
+        for this in ready:
+            try:
+                look_again = min(look_again, _next_look(this, now))
+            except ProviderError as error:
+                return self._give_up(this, error)
+        with self._run.waiting_for_model(), trio.move_on_at(look_again):
+            if not ready:
+                await trio.sleep_forever()
+            if ticket := await enter_any([each.caller for each in ready]):
+                return ticket
+        self._run.services.ledger.release(self.reservation)
+        for this in ready:
+            if this.caller.verdict:
+                self._give_up(this, this.caller.verdict)
+        return None
+
+    async def _prepare(self, this: Try) -> None:
+        choice = this.choice
+        if prepare := getattr(choice.provider, "prepare", None):
+            with self._run.clock:  # A model that must load does so off the clock.
+                await prepare()
+        is_counted = choice.gate.throttle.counts_tokens or self._run.services.ledger.has_cap
+        if is_counted and not this.caller.characters:
+            characters = _characters(self._agent, self._messages)
+            this.caller.characters = min(characters, choice.max_size or characters)
+            this.caller.max_output = self._agent.max_tokens or choice.info.max_tokens or _USUAL_MAX_TOKENS
+
+    async def _wait_at_home(self, this: Try) -> Ticket | None:
+        choice = this.choice
+        if choice.answered_at > -math.inf and not choice.gate.is_down and not this.caller.refusals.count:
+            with self._run.waiting_for_model(), trio.move_on_after(_LOYALTY):
+                return await enter_any([this.caller])
+        return None
+
+    async def reserve(self, ticket: Ticket) -> bool:
+        """Whether the budget lets the attempt go. If it had to be waited for, the ticket has gone back."""
+        run = self._run
+        ledger = run.services.ledger
+        gate = ticket.caller.gate
+        guess = ticket.flight.size
+        likely = Usage(math.ceil(guess.input), math.ceil(guess.output))
+        if not self.reservation:
+            self.reservation = ledger.reserve_nowait(run.rank, gate.name, likely) or []
+        if self.reservation and not ledger.is_spent_for(run.rank.group):
+            return True
+        gate.withdraw(ticket, sent=False)
+        if not self.reservation:
+            with run.waiting_for_model():
+                self.reservation = await ledger.reserve(run.rank, gate.name, likely) or []
+        return False
+
+    # One attempt.
+
+    async def attempt(self, ticket: Ticket, keep: Callable[[Paid], None]) -> bool:
+        """Whether it got its reply."""
+        run = self._run
+        this = next(each for each in self._tries if each.caller is ticket.caller)
+        choice = this.choice
+        model = choice.info.name
+        cost = None
+        async with run.listeners.delivering():  # Slow listeners catch up at its end, with the gate free.
+            try:
+                request = self._request(choice)
+                await run.listeners.model_call_started(model, request)
+                with run.clock if _is_off_the_clock(this) else _NO_BLOCK:
+                    outcome = settle(self._agent, await _complete(run, choice, request))
+            except ProviderError as error:
+                outcome = error
+                choice.gate.fail(ticket, error)
+            except BaseException:
+                choice.gate.withdraw(ticket, sent=True)
+                raise
+            else:
+                choice.gate.succeed(ticket, outcome)
+                choice.answered_at = ticket.flight.at
+                cost = _count(run, model, request, outcome)
+                keep(Paid(outcome, model, cost))
+            finally:
+                run.services.ledger.release(self.reservation)
+        await run.listeners.model_call_ended(model, ticket.flight.at, outcome, cost)
+        if isinstance(outcome, Reply):
+            return True
+        if not _send_less(choice, self._request(choice), outcome):
+            await self._after_failure(this, outcome)
+        return False
+
+    def _request(self, choice: Choice) -> Request:
+        messages = self._messages
+        if choice.stateless:
+            messages = [attrs.evolve(each, state=None) if each.state else each for each in messages]
+        request = request_for(self._agent, choice.info, messages, first=not self._run.record.run.iterations)
+        if choice.max_size:
+            return attrs.evolve(request, messages=trim(request.messages, choice.max_size))
+        return request
+
+    async def _after_failure(self, this: Try, error: ProviderError) -> None:
+        """Set the time of the next attempt at this model, or give the model up."""
+        run = self._run
+        patience = this.patience
+        try:
+            delay = await _delay(run, this, error)
+        except ProviderError as final:
+            return self._give_up(this, final)
+        run.services.ledger.retries += 1
+        await run.listeners.retrying(error, patience.attempt, delay)
+        this.not_before = trio.current_time() + delay
+        if error.kind != "throttled" and not this.choice.gate.is_down:
+            if not patience.attempt % patience.policy.max_attempts:  # Its other models are due a turn.
+                this.choice.shunned_until = trio.current_time() + _SHUN
+            patience.attempt += 1
+        if error.kind != "throttled" and _is_patient(run):
+            await _check_endpoint(run, this)
+        await trio.lowlevel.checkpoint()
+        return None
+
+    def _give_up(self, this: Try, error: ProviderError) -> None:
+        self._tries.remove(this)
+        this.choice.shunned_until = trio.current_time() + _SHUN
+        if not self._tries:
+            raise error
 
 
-async def _enter(
-    run: RunContext, agent: Agent, this: _Try, messages: Sequence[Message], *, has_others: bool
-) -> Ticket | None:
-    """A ticket, or `None` when it is time to look again. Raises `ProviderError` after too long an outage."""
-    choice, caller, patience = this
-    gate = choice.gate
-    if prepare := getattr(choice.provider, "prepare", None):  # A model that must load does so off the clock.
-        with run.clock:
-            await prepare()
-    if gate.counts_tokens:
-        caller.tokens = size(_request(run, agent, choice, messages).messages) // 4
-    if ticket := gate.enter_nowait(caller):
-        return ticket
-    now, caller.has_others = trio.current_time(), has_others
-    if (deadline := patience.runs_out(now, gate.health)) <= now:
+_NO_BLOCK = contextlib.nullcontext()
+
+
+def _next_look(this: Try, now: float) -> float:
+    """How long a call may wait at a gate before it thinks again. Raises `ProviderError` if no longer."""
+    gate = this.choice.gate
+    patience = this.patience
+    outlook = gate.outlook
+    if outlook.held_until - now > patience.longest_wait:
+        raise gate.too_long_a_wait(math.ceil(outlook.held_until - now))
+    deadline = patience.runs_out(now, outlook, this.caller.refusals.count)
+    if deadline <= now:
         raise gate.give_up(now - patience.since)
     # An outage may begin during the wait, and the deadline with it.
-    look_again = max(patience.policy.max_outage, 1) if gate.ever_reached else NEVER_REACHED
-    look_again = _RECONSIDER if has_others and gate.is_open else look_again
-    with run.waiting_for_model(), trio.move_on_at(min(deadline, now + look_again)):
-        return await gate.enter(caller)
-    return None
+    return min(deadline, now + (max(patience.policy.max_outage, 1) if gate.ever_reached else NEVER_REACHED))
 
 
-def _request(run: RunContext, agent: Agent, choice: Choice, messages: Sequence[Message]) -> Request:
-    if choice.stateless:
-        messages = [attrs.evolve(message, state=None) if message.state else message for message in messages]
-    request = request_for(agent, choice.info, messages, first=not run.record.run.iterations)
-    if choice.max_size:
-        return attrs.evolve(request, messages=trim(request.messages, choice.max_size))
-    return request
+def _is_off_the_clock(this: Try) -> bool:
+    """Attempts that hang through hours of outage must not use up `run_timeout`."""
+    return this.choice.gate.is_down or (this.caller.failures.count > 1 and not this.patience.is_attended)
 
 
-async def _attempt(
-    run: RunContext,
-    agent: Agent,
-    this: _Try,
-    ticket: Ticket,
-    messages: Sequence[Message],
-    keep: Callable[[Paid], None],
-) -> bool:
-    """Whether it got its reply. Raises `ProviderError` if it did not, and is not to be made again."""
-    choice, listeners, ledger = this.choice, run.listeners, run.services.ledger
-    if ledger.is_spent:
-        choice.gate.withdraw(ticket, sent=False)
-        return False
-    request, model = _request(run, agent, choice, messages), choice.info.name
-    async with listeners.delivering():  # Slow listeners catch up at its end, once the gate is free again.
-        try:
-            await listeners.model_call_started(model, request)
-            outcome = settle(agent, await _complete(run, choice, request))
-        except ProviderError as error:
-            choice.gate.fail(ticket, outcome := error)
-        except BaseException:
-            choice.gate.withdraw(ticket, sent=True)
-            raise
-        else:
-            choice.gate.succeed(ticket, outcome)
-            _count(run, model, request, outcome)
-            keep(Paid(outcome, model))
-    await listeners.model_call_ended(model, ticket.at, outcome)
-    if isinstance(outcome, Reply):
-        return True
-    if _send_less(choice, request, outcome) or await _wait_to_retry(run, this, outcome):
-        return False
-    raise outcome
+def _characters(agent: Agent, messages: Sequence[Message]) -> int:
+    """Roughly how much a model would read."""
+    tools = sum(len(tool.description) + len(dumps(tool.parameters)) for tool in agent.tools)
+    instructions = len(agent.instructions) if isinstance(agent.instructions, str) else 0
+    attachments = sum(len(message.attachments) for message in messages)
+    return size(messages) + instructions + tools + attachments * _ATTACHMENT
 
 
 @interruptible
 async def _complete(run: RunContext, choice: Choice, request: Request) -> Reply:
     """One attempt, under `model_timeout` and, if it is streamed, `stall_timeout`."""
-    limits, listeners, heard = run.config.limits, run.listeners, trio.current_time()
-    streamed, timeout = listeners.is_delivering, limits.model_timeout or math.inf
-    stall, deadline = (streamed and limits.stall_timeout) or math.inf, heard + timeout
+    limits = run.config.limits
+    listeners = run.listeners
+    is_streamed = listeners.is_delivering
+    timeout = limits.model_timeout or math.inf
+    stall = (limits.stall_timeout or math.inf) if is_streamed else math.inf
+    heard = trio.current_time()
+    deadline = heard + timeout
 
     async def on_chunk(chunk: Chunk) -> None:
         nonlocal heard
         if chunk.text or chunk.kind == "reset":
             listeners.chunk(chunk)
-        if (now := trio.current_time()) - heard > stall / 1000:  # Moving a deadline is too dear to do always.
-            heard, scope.deadline = now, min(deadline, now + stall)
+        now = trio.current_time()
+        if now - heard > stall / 1000:  # Moving a deadline is too dear to do always.
+            heard = now
+            scope.deadline = min(deadline, now + stall)
 
     with trio.CancelScope(deadline=min(deadline, heard + stall)) as scope:
-        return await choice.provider.complete(request, on_chunk if streamed else None)
+        return await choice.provider.complete(request, on_chunk if is_streamed else None)
     if scope.deadline < deadline:
         raise ProviderError(f"{choice.info.name} was silent for {stall:g} s (stall_timeout)", retryable=True)
     raise ProviderError(f"{choice.info.name} timed out after {timeout:g} s (model_timeout)", retryable=True)
 
 
-def _count(run: RunContext, model: str, request: Request, reply: Reply) -> None:
-    ledger, usage = run.services.ledger, reply.usage
+def _count(run: RunContext, model: str, request: Request, reply: Reply) -> float | None:
+    """Count a reply, and return its cost."""
+    ledger = run.services.ledger
+    usage = reply.usage
     if not usage.total_tokens and ledger.has_cap:  # A budget must hold for a server that reports no usage.
         usage = Usage(size(request.messages) // 4, size([reply.message]) // 4)
-    ledger.count_step(trio.current_time(), model, usage)
+    return ledger.count_step(trio.current_time(), model, usage, run.rank.group)
 
 
 def _send_less(choice: Choice, request: Request, error: ProviderError) -> bool:
@@ -226,31 +331,55 @@ def _send_less(choice: Choice, request: Request, error: ProviderError) -> bool:
     return False
 
 
-async def _wait_to_retry(run: RunContext, this: _Try, error: ProviderError) -> bool:
-    """A 429 or an outage is the gate's affair: it spends no attempt, and its wait is off the clock."""
-    gate, patience, asked = this.choice.gate, this.patience, error.retry_after or 0
-    throttled, in_outage = error.kind == "throttled", error.retryable and gate.is_open
-    if asked > patience.policy.max_outage and run.config.retry is patience.policy:
+def _is_patient(run: RunContext) -> bool:
+    """Whether a call goes on until it is shown to be at fault, and not for a count of attempts."""
+    retry = run.config.retry
+    return type(retry) is RetryPolicy and is_default(retry.max_attempts)
+
+
+async def _delay(run: RunContext, this: Try, error: ProviderError) -> float:
+    """The seconds until the next attempt at this model. Raises `ProviderError` if there is to be none."""
+    gate = this.choice.gate
+    patience = this.patience
+    refusals = this.caller.refusals
+    asked = error.retry_after or 0
+    is_throttled = error.kind == "throttled"
+    in_outage = error.retryable and gate.is_down
+    has_policy = run.config.retry is patience.policy
+    if has_policy and asked > patience.longest_wait:
         why = f"{error} (it asks for a wait of {asked:g} s, beyond max_outage)"
         raise ProviderError(why, kind=error.kind, status=error.status, retry_after=asked) from error
-    delay = asked
-    if throttled:
-        patience.refused(trio.current_time(), this.caller.overtaken)
-    if not (in_outage and run.config.retry is patience.policy):
-        failure = Failure(
-            error=error, attempt=patience.attempt, refusals=patience.refusals, session_id=run.id
-        )
-        if (delay := await delay_after(run.config.retry, failure)) is None:
-            return False
-    now, health = trio.current_time(), gate.health
-    if now + asked > patience.runs_out(now, health) and (throttled or in_outage or health.unreachable):
-        raise gate.give_up(now - patience.since) from error
-    run.services.ledger.retries += 1
-    await run.listeners.retrying(error, patience.attempt, delay)
-    if throttled or in_outage:
-        with run.waiting_for_model():
-            await trio.sleep(delay)
+    if is_throttled:
+        patience.refused(trio.current_time(), refusals.overtaken, refusals.strikes)
+
+    failure = Failure(error=error, attempt=patience.attempt, refusals=refusals.count, session_id=run.id)
+    if has_policy and in_outage:  # The gate says when.
+        delay = asked
+    elif error.retryable and (_is_patient(run) or (is_throttled and type(run.config.retry) is RetryPolicy)):
+        delay = None if gate.blames(this.caller) else delay_for(patience.policy, failure)
     else:
-        patience.attempt += 1
-        await trio.sleep(delay)
-    return True
+        delay = await delay_after(run.config.retry, failure)
+    if delay is None:
+        raise error
+
+    now = trio.current_time()
+    outlook = gate.outlook
+    is_over = now + asked > patience.runs_out(now, outlook, refusals.count)
+    if not (is_throttled or in_outage or outlook.is_unreachable):
+        is_over = _is_patient(run) and patience.has_failed_too_long(now, outlook)
+    if is_over:
+        raise gate.give_up(now - patience.since) from error
+    return delay
+
+
+async def _check_endpoint(run: RunContext, this: Try) -> None:
+    """Where nothing else can tell a call that always fails from an outage, send a trivial request."""
+    choice = this.choice
+    number = choice.gate.begin_check(this.caller)
+    if number is None:
+        return
+    request = Request(messages=_CHECK, max_tokens=16)
+    with run.waiting_for_model(), trio.move_on_after(_CHECK_TIMEOUT), contextlib.suppress(ProviderError):
+        reply = await choice.provider.complete(request, None)
+        run.services.ledger.charge(choice.info.name, reply.usage, run.rank.group)
+        choice.gate.pass_check(number)

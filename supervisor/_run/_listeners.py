@@ -108,7 +108,9 @@ class Listeners(Struct, eq=False):
         if self._config.on_chunk:
             self._call_soon("on_chunk", self._config.on_chunk, chunk)
 
-    async def model_call_ended(self, model: str, began: float, outcome: Reply | ProviderError) -> None:
+    async def model_call_ended(
+        self, model: str, began: float, outcome: Reply | ProviderError, cost: float | None
+    ) -> None:
         reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
         if self._shown and (reply is None or reply.stop_reason == "malformed"):
             await self._reset()
@@ -116,7 +118,12 @@ class Listeners(Struct, eq=False):
         if self._want_events:
             elapsed = trio.current_time() - began
             await self._emit(
-                supervisor.events.ModelCallEnded, model=model, elapsed=elapsed, reply=reply, error=error
+                supervisor.events.ModelCallEnded,
+                model=model,
+                elapsed=elapsed,
+                reply=reply,
+                error=error,
+                cost=cost,
             )
 
     async def answer_reviewed(self, accepted: str | None, *, is_changed: bool = False) -> None:

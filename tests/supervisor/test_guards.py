@@ -140,7 +140,7 @@ async def test_a_budget_in_money_prices_cached_tokens_apart(autojump_clock):
 
 
 async def test_backoff_doubles_with_jitter_up_to_max_delay_and_max_attempts(autojump_clock):
-    result, model = await run(lambda request: DOWN)
+    result, model = await run(lambda request: DOWN, retry=RetryPolicy(max_attempts=10))
     assert (result.status, result.reason, result.error) == ("failed", "transient", DOWN)
     most = [0.5, 1, 2, 4, 8, 8, 8, 8, 8]
     assert all(0.75 * top <= gap <= top for gap, top in zip(gaps(model.called_at), most, strict=True))

@@ -151,7 +151,7 @@ def _wait_for(text: str, in_headers: float | None) -> float | None:
     if not re.search(_DAILY, text):
         return wait
     # Gemini names the same short delay whichever quota is spent. Others' days roll, and their waits are true.
-    if wait is None or "quotafailure" in text:
+    if wait is None or ("quotafailure" in text and wait <= 60):
         return max(wait or 0, DAILY_WAIT)
     return wait
 

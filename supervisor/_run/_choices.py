@@ -1,0 +1,75 @@
+"""Which of an agent's models a call goes to: its first, a fallback, or a member of a `Balanced`."""
+
+import math
+import zlib
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from ...agents import ModelInfo, Provider
+from .._capacity import Caller, Gate
+from .._policy import Patience
+
+_TOO_LONG = 300  # A model that asks for a longer wait than this is as good as down.
+
+
+class Choice(Struct, eq=False):
+    """One of an agent's models, as one run has found it."""
+
+    provider: Provider
+    info: ModelInfo
+    gate: Gate
+    tier: int = 0
+    """0 for the agent's model, 1 for its first fallback, and so on. A `Balanced`'s members share one."""
+    answered_at: float = -math.inf
+    shunned_until: float = -math.inf
+    max_size: int | None = None
+    """The characters that a request is trimmed to, once one has overflowed."""
+    stateless: bool = False
+    """Whether the vendor has refused the conversation's reasoning state."""
+
+
+class Try(Struct, eq=False):
+    """One call's dealings with one model."""
+
+    choice: Choice
+    caller: Caller
+    patience: Patience
+    not_before: float = -math.inf
+
+
+def candidates(tries: Sequence[Try], now: float) -> Sequence[Try]:
+    """The models to ask, best first: down to the first tier that has one up. Those above may get a probe."""
+    if len(tries) == 1:
+        return tries
+    usable = [each for each in tries if each.choice.shunned_until <= now] or tries
+    last_tier = min((each.choice.tier for each in usable if _is_up(each, now)), default=math.inf)
+    chosen = [each for each in usable if each.choice.tier <= last_tier]
+    if len(chosen) == 1:
+        return chosen
+    home = home_of(chosen)
+    least = min(_load(each) for each in chosen if each.choice.tier == home.choice.tier)
+    if _load(home) > 1.25 * least + 4:
+        home = None
+    return sorted(chosen, key=lambda each: (each.choice.tier, each is not home, _load(each)))
+
+
+def home_of(tries: Sequence[Try]) -> Try:
+    """Where the session's prompt may be cached: where it was last answered, or else as its id has it."""
+    first_tier = min(each.choice.tier for each in tries)
+    members = [each for each in tries if each.choice.tier == first_tier]
+    latest = max(members, key=lambda each: each.choice.answered_at)
+    if latest.choice.answered_at > -math.inf:
+        return latest
+    return members[zlib.crc32(latest.caller.session_id.encode()) % len(members)]
+
+
+def _is_up(this: Try, now: float) -> bool:
+    gate = this.choice.gate
+    free_at = max(this.not_before, gate.throttle.held_until)
+    return not gate.is_down and free_at - now <= min(_TOO_LONG, this.patience.policy.max_outage)
+
+
+def _load(this: Try) -> float:
+    gate = this.choice.gate
+    return math.inf if gate.is_down or gate.is_barred else gate.throttle.in_flight
