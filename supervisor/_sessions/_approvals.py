@@ -18,7 +18,7 @@ from .._record import Approval, Record, WaitInfo, approval_id, awaiting_people, 
 from .._record import entries as e
 from .._time import wall_time
 
-_PAGE = 200
+_FIRST_PAGE = 100
 
 _T = TypeVar("_T", Approval, WaitInfo)
 
@@ -29,13 +29,15 @@ async def still_open(journal: Journal, find: Callable[[Record], list[_T]], limit
         check_number("limit", limit, whole=True)
     found: list[_T] = []
     after = None
+    page = _FIRST_PAGE
     while limit is None or len(found) < limit:
-        ids = await journal.asking(after=after, limit=_PAGE)
+        ids = await journal.asking(after=after, limit=page)
         for stored in filter(None, await journal.read_many(ids)):
             found += [each for each in find(stored.record) if not has_expired(each.until)]
-        if len(ids) < _PAGE:
+        if len(ids) < page:
             break
         after = ids[-1]
+        page *= 2  # Without a journal, each page takes a look at every session.
     return found[:limit]
 
 
