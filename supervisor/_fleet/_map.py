@@ -119,6 +119,8 @@ async def _next_job(source: Iterator[Job | Input] | AsyncIterator[Job | Input]) 
 
 
 def check_jobs(jobs: object) -> None:
+    if hasattr(type(jobs), "columns"):  # Iterating over a frame gives its columns, and not its rows.
+        raise ConfigError(f"map takes jobs, not a {type(jobs).__name__}; use map_table for a frame's rows")
     if isinstance(jobs, (str, bytes, Job)) or not isinstance(jobs, (Iterable, AsyncIterable)):
         raise ConfigError(f"map takes a list or an iterator of jobs, not one {type(jobs).__name__}")
 

@@ -1,8 +1,8 @@
 """The supervisor: the front door to a fleet."""
 
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import trio
 
@@ -36,6 +36,8 @@ from ._session import Session
 if TYPE_CHECKING:
     from ._chains import Chain
     from ._statistics import Statistics
+
+_FrameT = TypeVar("_FrameT")
 
 
 class _FleetHost(Host):
@@ -137,6 +139,31 @@ class Supervisor:
         window = fleet.max_sessions + min(fleet.max_queued, max(fleet.max_sessions, 16))
         async with open_results(jobs, run, window, lambda: fleet.is_closed) as results:
             yield results
+
+    async def map_table(
+        self,
+        agent: Agent,
+        frame: _FrameT,
+        *,
+        prompt: str | None = None,
+        id_column: str | None = None,
+        attach: str | Sequence[str] = (),
+        progress: bool | None = None,
+        **options: Unpack[JobOptions],
+    ) -> _FrameT:
+        """Run each row of a pandas or Polars frame, and return a copy with the results as new columns.
+
+        With a journal, the same call again runs only the rows that have not completed. Raises `ConfigError`
+        before any row runs if one cannot be a job. It needs the extra `tables`.
+        """
+        from .._rows import FrameJobs
+
+        table = FrameJobs(agent, frame, prompt=prompt, id_column=id_column, attach=attach, options=options)
+        with table.showing(progress):
+            async with self.map(agent, table.jobs(), **options) as results:
+                async for result in results:
+                    table.take(result)
+        return table.frame(await self.sessions.get_many(table.may_be_stale))
 
     def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> "Chain":
         """The agent as a `Chain`."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
@@ -213,6 +213,27 @@ class AsyncioPool(SupervisorHandle):
         cancel = bridge.start(run, lambda answer: _post(loop, settle, answer))
         future.add_done_callback(lambda _: future.cancelled() and cancel())
         return future
+
+    async def map_table(
+        self,
+        agent: Agent,
+        frame: _T,
+        *,
+        prompt: str | None = None,
+        id_column: str | None = None,
+        attach: str | Sequence[str] = (),
+        progress: bool | None = None,
+        **options: Unpack[JobOptions],
+    ) -> _T:
+        """As `Supervisor.map_table`."""
+        from .._rows import FrameJobs
+
+        table = FrameJobs(agent, frame, prompt=prompt, id_column=id_column, attach=attach, options=options)
+        with table.showing(progress):
+            async with self.map(agent, table.jobs(), **options) as results:
+                async for result in results:
+                    table.take(result)
+        return table.frame(await self.sessions.get_many(table.may_be_stale))
 
     def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> Chain:
         """The agent as a `Chain` for asyncio."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
@@ -198,6 +198,27 @@ class Pool(SupervisorHandle):
         except Closed:
             release()
             raise
+
+    def map_table(
+        self,
+        agent: Agent,
+        frame: _T,
+        *,
+        prompt: str | None = None,
+        id_column: str | None = None,
+        attach: str | Sequence[str] = (),
+        progress: bool | None = None,
+        **options: Unpack[JobOptions],
+    ) -> _T:
+        """As `Supervisor.map_table`."""
+        from .._rows import FrameJobs
+
+        table = FrameJobs(agent, frame, prompt=prompt, id_column=id_column, attach=attach, options=options)
+        with table.showing(progress):
+            with self.map(agent, table.jobs(), **options) as results:
+                for result in results:
+                    table.take(result)
+        return table.frame(self.sessions.get_many(table.may_be_stale))
 
     def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> PoolChain:
         """The agent as a chain whose `invoke` blocks."""

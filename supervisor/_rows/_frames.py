@@ -97,7 +97,7 @@ class FrameJobs:
     def frame(self, infos: Sequence[SessionInfo | None]) -> Any:
         """The caller's frame with the results beside it. `infos` are those of `may_be_stale`."""
         answers = dict.fromkeys(name for row in self._results for name in row if name not in _FIELDS)
-        columns = {
+        columns: dict[str, list[Json]] = {
             name: [row.get(name) for row in self._results] for name in (*(answers or ["output"]), *_FIELDS)
         }
         if self._has_ids:
@@ -145,7 +145,7 @@ class FrameJobs:
         return (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
 
     def _series(self, name: str, values: list[Json]) -> Any:
-        kinds = {type(value) for value in values if value is not None}
+        kinds: set[type[object]] = {type(value) for value in values if value is not None}
         backend = self._frame.implementation
         if kinds == {int, float} or (not kinds and name.endswith("cost")):
             return self._narwhals.new_series(name, values, self._narwhals.Float64, backend=backend)
@@ -159,19 +159,16 @@ class FrameJobs:
 
 
 def _values(column: Any) -> list[Json]:
-    """As JSON. pandas marks a gap with NaN, and makes floats of whole numbers that have gaps among them."""
-    gaps: list[bool] = column.is_null().to_list()
-    values = [
-        None if is_gap else _as_json(value) for value, is_gap in zip(column.to_list(), gaps, strict=True)
-    ]
-    if any(gaps) and all(value is None or (type(value) is float and value.is_integer()) for value in values):
-        return [None if value is None else int(value) for value in values]
-    return values
+    """As JSON. pandas marks a gap with NaN, even among texts."""
+    cells = zip(column.to_list(), column.is_null().to_list(), strict=True)
+    return [None if is_gap else _as_json(value) for value, is_gap in cells]
 
 
 def _as_json(value: object) -> Json:
     if type(value) in (str, int, bool):
         return value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)  # pandas makes floats of whole numbers as soon as there is a gap among them.
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     try:

@@ -1,0 +1,91 @@
+"""`map_table`: a frame in, and a frame out."""
+
+import asyncio
+import json
+
+import attrs
+import pandas
+import polars
+import pytest
+
+from creche.agents import Agent, ConfigError
+from creche.supervisor import AsyncioPool, Pool, open_supervisor
+
+DATA = {"Text": ["cat", "dog", "cat"], "n": [1, None, 1]}
+ANSWERS = ["echo cat 1", "echo dog ", "echo cat 1"]
+
+
+@pytest.mark.parametrize("library", [pandas, polars])
+async def test_a_frame_comes_back_in_order_and_is_paid_for_once(desk, library):
+    frame = library.DataFrame(DATA)
+    for part in (frame.head(1), frame, frame):
+        async with open_supervisor(journal="runs.db") as supervisor:
+            found = await supervisor.map_table(desk.agent, part, prompt="{text} {n}")
+    assert type(found) is library.DataFrame
+    assert list(found.columns)[:4] == ["Text", "n", "output", "status"]
+    assert (list(found["output"]), len(desk.model.asked), list(frame.columns)) == (ANSWERS, 3, ["Text", "n"])
+
+
+async def test_another_agent_or_prompt_gets_new_answers(desk):
+    frame = polars.DataFrame(DATA).head(1)
+    async with open_supervisor(journal="runs.db") as supervisor:
+        await supervisor.map_table(desk.agent, frame, prompt="{text}")
+        await supervisor.map_table(desk.agent, frame, prompt="{text}", instructions="Be brief.")
+        await supervisor.map_table(desk.agent, frame, prompt="{text}!")
+    assert desk.model.asked == ["cat", "cat", "cat!"]
+
+
+async def test_rows_with_ids_never_run_twice_and_are_marked_stale(desk):
+    frame = pandas.DataFrame({"key": [7], "prompt": ["cat"]})
+    other = attrs.evolve(desk.agent, instructions="Be brief.")
+    async with open_supervisor(journal="runs.db") as supervisor:
+        assert not (await supervisor.map_table(desk.agent, frame, id_column="key"))["stale"][0]
+        with pytest.warns(UserWarning, match="earlier agent"):
+            found = await supervisor.map_table(other, frame, id_column="key")
+    assert (found["stale"][0], found["session"][0], desk.model.asked) == (True, "7", ["cat"])
+
+
+@pytest.mark.parametrize("library", [pandas, polars])
+async def test_structured_answers_become_columns_that_overwrite_none(desk, library):
+    agent = Agent(desk.model, output_type={"type": "object"})
+    replies = {"a": {"total": 1, "tags": ["x"], "any": 1}, "b": {"total": 2.5, "tags": [], "any": "one"}}
+    desk.model.reply = lambda messages: json.dumps(replies[messages[-1].content])
+    async with open_supervisor() as supervisor:
+        found = await supervisor.map_table(
+            agent, library.DataFrame({"status": ["a", "b"]}), prompt="{status}"
+        )
+    assert (list(found["status"]), list(found["result.output.total"])) == (["a", "b"], [1, 2.5])
+    assert (list(found["result.output.tags"][0]), list(found["result.output.any"])) == (["x"], ["1", "one"])
+
+
+def test_a_pool_keeps_pandas_index_and_draws_a_bar(desk, capsys):
+    frame = pandas.DataFrame(DATA | {"day": pandas.to_datetime(["2024-02-01"] * 3)}, index=[9, 9, 2])
+    with Pool() as pool:
+        found = pool.map_table(desk.agent, frame, prompt="{text} {day}", progress=True)
+    assert list(found["output"].items())[1:] == [(9, "echo dog 2024-02-01"), (2, "echo cat 2024-02-01")]
+    assert "3/3" in capsys.readouterr().err
+
+
+def test_an_asyncio_pool_has_it_too(desk):
+    async def main():
+        async with AsyncioPool() as pool:
+            return await pool.map_table(desk.agent, polars.DataFrame(DATA), prompt="{text} {n}")
+
+    assert list(asyncio.run(main())["output"]) == ANSWERS
+
+
+def test_mistakes_are_refused_before_any_row_runs(desk):
+    frame = pandas.DataFrame({"text": ["cat", None], "key": [1, 1]})
+    with Pool() as pool:
+        for table in (frame, polars.DataFrame(DATA), polars.DataFrame(DATA).lazy()):
+            with pytest.raises(ConfigError, match="map_table"), pool.map(desk.agent, table):
+                pass
+        for table, options, message in [
+            (frame, {"prompt": "{text}"}, "position 1: the prompt is empty"),
+            (frame, {"prompt": "{txet}"}, "did you mean 'text'"),
+            (frame, {"prompt": "{key}", "id_column": "key"}, "positions 0 and 1"),
+            (["cat"], {}, "pandas or Polars DataFrame"),
+        ]:
+            with pytest.raises(ConfigError, match=message):
+                pool.map_table(desk.agent, table, **options)
+    assert desk.model.asked == []
