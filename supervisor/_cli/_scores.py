@@ -114,7 +114,8 @@ def _gain_fields(change: Gain) -> Object:
 
 def _score_lines(scored: Score) -> Iterator[str]:
     low, high = scored.interval
-    yield f"Accuracy: {scored.accuracy:.1%}, {scored.right:,} of {scored.total:,} (95% interval: {low:.1%} to {high:.1%})"
+    interval = f"95% interval: {low:.1%} to {high:.1%}"
+    yield f"Accuracy: {scored.accuracy:.1%}, {scored.right:,} of {scored.total:,} ({interval})"
     if scored.not_completed:
         yield f"Counted as wrong: {plural(scored.not_completed, 'row')} that did not complete."
     if scored.not_scored:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Generator
 
 import attrs
 
@@ -55,7 +55,7 @@ async def open_questions(
     chosen = None if field is None else find_field(results, field)
     tasks = await _tasks(results, journal)
 
-    def records() -> Iterator[Record]:
+    def records() -> Generator[Record]:
         with open_outcomes(results) as outcomes:
             for number, outcome in enumerate(outcomes, 1):
                 if outcome.status == "completed":
@@ -64,7 +64,7 @@ async def open_questions(
 
     columns = Columns(prompt or _template(has_expected=expect is not None), "id")
     reading = Reading(wanted=columns.wanted, unit="row")
-    with open_rows(os.fspath(results), contextlib.closing(records()), columns, reading) as rows:  # pyright: ignore[reportArgumentType]
+    with open_rows(os.fspath(results), contextlib.closing(records()), columns, reading) as rows:
         yield rows
 
 

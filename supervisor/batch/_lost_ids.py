@@ -1,4 +1,4 @@
-"""Noticing that rows which have results are about to run again, because their ids or their journal changed."""
+"""Noticing that rows which have results are about to run again, because their ids or journal changed."""
 
 from collections.abc import Iterable
 

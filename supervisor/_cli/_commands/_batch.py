@@ -71,7 +71,8 @@ def batch(agent: str, input: str, **flags: Any) -> int:
 
     flags["journal"] = flags["journal"] or f"{flags['output']}.journal"
     options = BatchOptions(**{name: flags.pop(name) for name in attrs.fields_dict(BatchOptions)})
-    reading = {name: flags.pop(name) for name in _READING} | {"prompt": _template(flags)}
+    reading: dict[str, Any] = {name: flags.pop(name) for name in _READING}
+    reading["prompt"] = _template(flags)
     cluster = {name: flags.pop(name) for name in ("temporal", "namespace", "task_queue", "tls")}
     prepare_process(log_json=options.log_json)
     if any(value is not None for value in cluster.values()):

@@ -6,7 +6,7 @@ from ..._rows import column_name
 
 def rows_of_frame(whole: Object, wanted: set[str]) -> list[Object] | None:
     """The frame's rows, or `None` if `whole` is better taken as one row."""
-    data = whole.get("data")
+    data: Json = whole.get("data")
     if whole.keys() == {"schema", "data"} and _are_all(data, dict):  # orient="table"
         return data
     if whole.keys() - {"index"} == {"columns", "data"} and _are_all(data, list):  # orient="split"

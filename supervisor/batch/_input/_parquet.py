@@ -1,6 +1,7 @@
 """A Parquet file, read a few rows at a time by arro3."""
 
 import datetime
+import os
 from collections.abc import Iterator
 from typing import IO
 
@@ -9,12 +10,14 @@ from ..._rows import MAX_ROW, TOO_LARGE, import_for_tables
 from ._reading import BadLine, Reading, Record
 
 _ROWS_AT_ONCE = 64  # A row may be a whole document.
+_END = b"PAR1"
 _PANDAS_INDEX = "__index_level_"
 
 
 def read_parquet(file: IO[bytes], reading: Reading) -> Iterator[Record]:
     arro3 = import_for_tables("arro3.io", "reading Parquet")
     reading.unit = "row"
+    _check_end(file)
     number = 0
     try:
         batches = arro3.read_parquet(file, batch_size=_ROWS_AT_ONCE)
@@ -25,9 +28,22 @@ def read_parquet(file: IO[bytes], reading: Reading) -> Iterator[Record]:
                 number += 1
                 encoded = dumps(dict(zip(reading.header, values, strict=True)))
                 yield BadLine(number, TOO_LARGE) if len(encoded) > MAX_ROW else (number, loads(encoded))
-    except Exception as error:  # arro3 raises no narrower kind.
-        problem = f"this Parquet file is damaged or encrypted ({describe(error)[:200]}); export it again"
-        raise BadLine(None, problem) from None
+    except (KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except BaseException as error:  # arro3 panics at some damage, and a panic is no `Exception`.
+        raise _damaged(describe(error)[:200]) from None
+
+
+def _check_end(file: IO[bytes]) -> None:
+    """A download that was cut off is the usual damage."""
+    file.seek(-len(_END), os.SEEK_END)
+    if file.read() != _END:
+        raise _damaged("it does not end as one should")
+    file.seek(0)
+
+
+def _damaged(detail: str) -> BadLine:
+    return BadLine(None, f"this Parquet file is damaged or encrypted ({detail}); export it again")
 
 
 def _values(name: str, values: list[Json], reading: Reading) -> list[Json]:

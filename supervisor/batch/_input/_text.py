@@ -124,8 +124,16 @@ def _detect(data: bytes, reading: Reading) -> str:
     encoding = guess_encoding(data)
     if encoding is None:
         raise BadLine(None, "this is a binary file, not text; export the rows as CSV or JSON Lines")
-    if not encoding.lower().startswith("utf"):
-        reading.note(
-            f"The input is not UTF-8, so it was read as {encoding}. If that is wrong, use --encoding."
-        )
+    if encoding.lower().startswith("utf"):
+        return encoding
+    if _is_damaged_utf8(data):
+        return "utf-8"  # So that the damage is reported by its line, and the other rows are not garbled.
+    reading.note(f"The input is not UTF-8, so it was read as {encoding}. If that is wrong, use --encoding.")
     return encoding
+
+
+def _is_damaged_utf8(data: bytes) -> bool:
+    """Whether there are as many good accents as bad bytes, as when a line is pasted from another file."""
+    text = data.decode(errors="replace")
+    bad = text.count("\ufffd")
+    return len(text) - len(text.encode("ascii", "ignore")) - bad >= bad

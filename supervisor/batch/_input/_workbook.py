@@ -20,7 +20,7 @@ from ._header import SEARCHED_ROWS, Header, find_header, labels_of, missing_colu
 from ._reading import BadLine, Reading, Record, shown
 
 _LAST_ROW = 1_048_576
-_ESCAPE = re.compile("_x(00[01][0-9A-F])_")  # How a workbook holds a control character.
+_ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_")  # How a workbook holds a control character, or "_x".
 _LEADING_ZEROS = re.compile(r"0[-0 \\]*0")
 
 

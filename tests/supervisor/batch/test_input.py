@@ -198,6 +198,7 @@ REFUSED = [
     ("in.csv", "id,prompt\n", {}, "has no rows"),
     ("in.csv", "", {}, "has no rows"),
     ("in.csv", "prompt\né\n".encode() + b"caf\xe9\n", {}, "line 3: this is not valid UTF-8"),
+    ("in.csv", b"prompt\ncaf\xe9\n" + "é\n".encode(), {}, "line 2: this is not valid UTF-8"),
     ("in.csv", TABLE.encode("utf-16")[:-1], {}, "not valid utf-16"),
     ("in.csv", workbook(), {}, "Excel workbook.*save it as CSV"),
     ("in.jsonl", gzip.compress(b"{}")[:-3], {}, "gzip file is damaged"),

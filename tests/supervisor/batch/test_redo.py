@@ -1,0 +1,237 @@
+"""Running a batch again: stale rows, redos, samples, and batches of the first release."""
+
+import csv
+import runpy
+import shutil
+from pathlib import Path
+
+import attrs
+import pytest
+
+from creche.agents import Agent, ConfigError, ToolContext, tool
+from creche.supervisor import Ask, Budget, Limits, Sessions, open_sessions, subagent
+from creche.supervisor.batch import open_batch, open_input
+
+TABLE = "id,prompt\na,cat\nb,dog\n"
+PRICED = Budget(prices={"*": (1000, 1000)})
+
+
+def instruct(desk, text):
+    desk.agent = attrs.evolve(desk.agent, instructions=text)
+
+
+async def test_a_row_says_what_answered_it_and_what_that_cost(desk):
+    desk.write(TABLE)
+    await desk.run(budget=PRICED)
+    assert desk.column("cost") == {"a": 0.015, "b": 0.015}
+    async with open_sessions("out.jsonl.journal") as sessions:
+        info = await sessions.get("a")
+    assert info.fingerprint
+    assert (desk.column("fingerprint")["a"], desk.column("model")["a"]) == (info.fingerprint, info.model)
+
+
+async def test_another_agent_makes_rows_stale_and_a_redo_keeps_their_earlier_attempts(desk):
+    desk.write(TABLE)
+    await desk.run(limit=1)
+    instruct(desk, "Be brief.")
+    batch = await desk.run()
+    assert (batch.stale.other_agent, desk.column("stale")) == (1, {"a": True, "b": False})
+    assert len(set(desk.column("fingerprint").values())) == 2
+    desk.model.reply = lambda messages: "new"
+    for _ in range(2):
+        batch = await desk.run(redo="stale")
+        assert desk.column("output") == {"a": "new", "b": "echo dog"}
+    assert (desk.model.asked, desk.column("stale")) == (["cat", "dog", "cat"], {"a": False, "b": False})
+    assert batch.spending.usage.total_tokens == 45
+    async with open_sessions("out.jsonl.journal") as sessions:
+        results = await sessions.results(["a", desk.column("session")["a"]])
+    assert [result.output for result in results] == ["echo cat", "new"]
+
+
+async def test_a_changed_prompt_is_marked_whether_or_not_the_batch_may_go_on(desk):
+    desk.write(TABLE)
+    await desk.run()
+    desk.write(TABLE.replace("cat", "cow"))
+    with pytest.raises(ConfigError, match=r"1 row is stale.*--redo stale"):
+        await desk.run()
+    assert desk.column("stale") == {"a": True, "b": False}
+    assert (await desk.run(rerun=True)).stale.other_input == 1
+    assert desk.column("stale")["a"]
+    await desk.run(redo="stale")
+    assert (desk.column("output")["a"], desk.column("stale")["a"]) == ("echo cow", False)
+
+
+async def test_a_changed_attachment_makes_its_row_stale(desk):
+    desk.write("id,scan\na,a.png\n")
+    for content in (b"one", b"one", b"two"):
+        Path("a.png").write_bytes(content)
+        desk.model.reply = lambda messages: messages[-1].attachments[0].data.decode()
+        await desk.run(reading={"attach": ["scan"]}, redo="stale")
+    assert (desk.column("output"), len(desk.model.asked)) == ({"a": "two"}, 2)
+
+
+async def test_an_answer_of_an_earlier_type_stays_completed(desk):
+    desk.write(TABLE)
+    await desk.run()
+    desk.agent = attrs.evolve(desk.agent, output_type={"type": "object", "required": ["total"]})
+    assert (await desk.run()).stale.other_agent == 2
+    assert desk.column("output")["a"] == "echo cat"
+
+
+async def test_a_redo_takes_ids_failed_rows_or_all(desk):
+    desk.write(TABLE)
+    desk.model.reply = lambda messages: "" if messages[0].content == "dog" else "fine"
+    await desk.run()
+    assert desk.column("status") == {"a": "completed", "b": "failed"}
+    desk.model.reply = lambda messages: "fine"
+    for redo, asked in [("failed", ["dog"]), ("a", ["cat"]), ("all", ["cat", "dog"])]:
+        desk.model.asked.clear()
+        await desk.run(redo=redo)
+        assert sorted(desk.model.asked) == asked
+    with pytest.raises(ConfigError, match="no row 'c'"):
+        await desk.run(redo="c")
+
+
+@pytest.mark.parametrize("again", ["all", ()])
+async def test_a_redo_that_is_cut_short_resumes_and_pays_once(desk, again):
+    desk.write(TABLE)
+    await desk.run()
+    desk.model.reply = lambda messages: "new"
+    await desk.run(redo="all", budget=Budget(tokens=45), supervising={"max_sessions": 1})
+    assert desk.column("status") == {"a": "completed", "b": "limited"}
+    await desk.run(redo=again)
+    assert (desk.column("output"), len(desk.model.asked)) == ({"a": "new", "b": "new"}, 4)
+
+
+async def test_a_row_shows_its_last_answer_until_its_redo_has_one(desk):
+    desk.write(TABLE)
+    await desk.run()
+    with open_input("in.csv") as rows:
+        async with open_batch(desk.agent, rows, "out.jsonl", redo="b"):
+            pass
+    Path("out.jsonl").unlink()
+    await desk.run(limit=1)
+    assert (desk.column("output")["b"], desk.column("stale")["b"]) == ("echo dog", True)
+
+
+def pay() -> str:
+    """Pay."""
+    return "paid"
+
+
+@tool(idempotent=True)
+def charge(context: ToolContext) -> str:
+    """Charge once for each key."""
+    return "charged"
+
+
+@tool(idempotent=True)
+def look() -> str:
+    """Look."""
+    return "seen"
+
+
+def calls_what_it_is_told(messages):
+    name, _, rest = messages[-1].content.partition(" ")
+    return "done" if messages[-1].role == "tool" else (name, {"task": rest} if rest else {})
+
+
+@pytest.mark.parametrize(("prompt", "repeated"), [("pay", "pay"), ("charge", "charge"), ("aide pay", "pay")])
+async def test_a_redo_that_may_repeat_a_side_effect_asks_first(desk, prompt, repeated):
+    aide = subagent(Agent(desk.model, name="aide", tools=[pay]))
+    desk.agent = Agent(desk.model, tools=[pay, charge, look, aide])
+    desk.model.reply = calls_what_it_is_told
+    desk.write(f"id,prompt\na,{prompt}\nb,look\n")
+    await desk.run()
+    await desk.run(redo="b")
+    before = len(desk.model.asked)
+    for confirm in (None, lambda repeats: False):
+        with pytest.raises(
+            ConfigError, match=rf"1 of its rows .* called {repeated} \(1\)\. Nothing was redone"
+        ):
+            await desk.run(redo="all", confirm=confirm)
+    await desk.run()
+    assert len(desk.model.asked) == before
+    await desk.run(redo="all", confirm=lambda repeats: True)
+    assert len(desk.model.asked) > before
+
+
+async def test_a_redo_withdraws_the_approvals_of_the_attempt_that_it_replaces(desk):
+    desk.agent = Agent(desk.model, tools=[pay])
+    desk.model.reply = calls_what_it_is_told
+    desk.write("id,prompt\na,pay\n")
+    for redo in ((), "a"):
+        await desk.run(redo=redo, supervising={"permission": lambda request: Ask("sure?")})
+    async with open_sessions("out.jsonl.journal") as sessions:
+        assert [each.session_id for each in await sessions.approvals()] == [desk.column("session")["a"]]
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.xlsx"])
+@pytest.mark.parametrize(("id", "saved"), [("00123", "123"), ("1.10", "1.1"), ("1" * 18, "1.11111E+17")])
+async def test_ids_that_a_spreadsheet_has_changed_are_not_paid_for_again(desk, output, id, saved):
+    desk.write(f"id,prompt\n{id},cat\n")
+    await desk.run(output=output)
+    desk.write(f"id,prompt\n{saved},cat\n")
+    with pytest.raises(ConfigError, match="leading zeros"):
+        await desk.run(output=output)
+    assert desk.model.asked == ["cat"]
+
+
+async def test_answers_that_never_fit_the_schema_say_so(desk):
+    desk.agent = Agent(desk.model, output_type={"type": "object", "required": ["total"]})
+    desk.model.reply = lambda messages: '{"sum": 3}'
+    desk.write(TABLE)
+    for _ in range(2):
+        await desk.run(supervising={"limits": Limits(max_iterations=2)})
+        assert "fit" in desk.column("error")["a"]
+        assert "total" in desk.column("error")["a"]
+
+
+async def test_a_sample_is_seeded_counts_toward_the_run_and_estimates_it(desk):
+    rows = [f"{n},task {n},{n % 2}\n" for n in range(40)]
+    desk.write("id,prompt,odd\n" + "".join(rows))
+    options = {"reading": {"where": ["odd=1"]}, "budget": PRICED}
+    await desk.run(sample=4, **options)
+    first = set(desk.column("id"))
+    assert len(first) == 4
+    assert first != {"1", "3", "5", "7"}
+    assert (desk.estimate.rows, desk.estimate.tokens, desk.estimate.cost) == (20, 300, pytest.approx(0.3))
+    desk.write("id,prompt,odd\n" + "".join(reversed(rows)))
+    await desk.run(sample=6, **options)
+    assert (first < set(desk.column("id")), len(desk.model.asked)) == (True, 6)
+    await desk.run(sample=6, seed=1, **options)
+    assert len(desk.model.asked) > 6
+    assert all(int(id) % 2 for id in desk.column("id"))
+    await desk.run()
+    assert len(desk.model.asked) == 40
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+async def test_a_finished_batch_is_resumed_without_reading_its_records(desk, monkeypatch, output):
+    desk.write(TABLE)
+    await desk.run(output=output)
+    with monkeypatch.context() as patch:
+        patch.delattr(Sessions, "results")
+        batch = await desk.run(output=output)
+    assert (batch.progress.counts["completed"], batch.spending.usage.total_tokens) == (2, 30)
+    async with open_sessions(batch.journal) as sessions:
+        await sessions.forget("a")
+    await desk.run(output=output)
+    assert sorted(desk.model.asked) == ["cat", "cat", "dog"]
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
+async def test_a_batch_that_the_first_release_left_half_done_goes_on(desk, output):
+    shutil.copytree(Path(__file__).with_name("fixtures") / "first_release", ".", dirs_exist_ok=True)
+    desk.agent = runpy.run_path("app.py")["agent"]
+    batch = await desk.run(output=output, journal="out.db", rerun=True)
+    assert (len(batch), batch.progress.counts["completed"], batch.stale.other_agent) == (2, 4, 0)
+    assert batch.spending.usage.total_tokens == 45
+    assert not Path("paid.log").exists()
+    if output == "out.jsonl":
+        assert list(desk.column("output").values()) == ["=Grüße", "=no id", "=paid", "=later"]
+    else:
+        first, *others = csv.DictReader(Path(output).read_text("utf-8-sig").splitlines())
+        assert (first["id"], first["metadata.who"], first["Who"], len(others)) == ("'007", "Zoë", "Zoë", 3)
+    with pytest.raises(ConfigError, match=r"called pay \(1\)"):
+        await desk.run(output=output, journal="out.db", redo="all")
