@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Generic, Unpack
 
 from ...agents import Agent
-from ...agents._base import check_number, protected_block
+from ...agents._base import OutputT, check_number, protected_block
 from ...agents._core import Role
 from .. import Allow, Approval, Deny, Job, Result, Sessions, UnknownSession
 from .._fleet import Jobs, open_results
@@ -42,16 +42,16 @@ class Cluster:
         return self._queue.sessions
 
     async def run(
-        self, agent: Agent | str, input: Input | None = None, **options: Unpack[JobOptions]
-    ) -> Result:
+        self, agent: Agent[OutputT] | str, input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> Result[OutputT]:
         """Run a session and wait for its result. A known `id` is joined, continued or returned."""
         job = Job(input, **options)
         id = await self._queue.start(agent, job.input, job.options)
         return await self._queue.wait_for_result(id, agent, job.input)
 
     async def spawn(
-        self, agent: Agent | str, input: Input | None = None, **options: Unpack[JobOptions]
-    ) -> "ClusterSession":
+        self, agent: Agent[OutputT] | str, input: Input | None = None, **options: Unpack[JobOptions]
+    ) -> "ClusterSession[OutputT]":
         """Start a session as `run` does, and return once both the journal and Temporal have it."""
         job = Job(input, **options)
         id = await self._queue.start(agent, job.input, job.options)
@@ -59,8 +59,8 @@ class Cluster:
 
     @protected_block
     async def map(
-        self, agent: Agent | str, jobs: Jobs, **options: Unpack[JobOptions]
-    ) -> AsyncGenerator[AsyncIterator[Result]]:
+        self, agent: Agent[OutputT] | str, jobs: Jobs, **options: Unpack[JobOptions]
+    ) -> AsyncGenerator[AsyncIterator[Result[OutputT]]]:
         """Run many jobs, read lazily, and give their results as they finish.
 
         A job that cannot start gives a failed result. Those started go on if the block is left.
@@ -75,7 +75,7 @@ class Cluster:
         async with open_results(jobs, run, self._max_sessions, lambda: False) as results:
             yield results
 
-    async def get(self, id: str | int, *, agent: Agent | None = None) -> Result | None:
+    async def get(self, id: str | int, *, agent: Agent[OutputT] | None = None) -> Result[OutputT] | None:
         """A session's last result, or `None` if it is unknown, queued or running."""
         return await self._queue.last_result(checked_id(id), agent)
 
@@ -92,7 +92,7 @@ class Cluster:
         await self.sessions.forget(id)
 
 
-class ClusterSession:
+class ClusterSession(Generic[OutputT]):
     """A handle on a session that the workers run."""
 
     def __init__(self, queue: TaskQueue, id: str, agent: Agent | str, options: Mapping[str, Any]) -> None:
@@ -104,7 +104,7 @@ class ClusterSession:
     def __repr__(self) -> str:
         return f"<ClusterSession {self.id!r}>"
 
-    async def result(self) -> Result:
+    async def result(self) -> Result[OutputT]:
         """Wait for the run under way, or else return the last result."""
         return await self._queue.wait_for_result(self.id, self._agent)
 
@@ -116,7 +116,7 @@ class ClusterSession:
 
     async def run(
         self, text: Input | None = None, *, rerun: bool = False, **options: Unpack[RunOptions]
-    ) -> Result:
+    ) -> Result[OutputT]:
         """Say `text`, if any, and wait for the answer. With `text`, raises `SessionBusy` while it runs."""
         placed = self._queue.placement(self._agent, {**self._options, **given(options, RUN_OPTIONS)})
         await self._queue.go_on(self.id, placed, RunRequest("say", messages_of(text), rerun))
