@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         Revise,
         Rewrite,
         Rules,
+        Summarize,
     )
     from ._pools import AsyncioPool, AsyncioSession, AsyncioSessions, Pool, PoolSession, PoolSessions
     from ._record import Approval, Result, RunError, SessionInfo, Total, WaitInfo
@@ -101,6 +102,7 @@ __all__ = [
     "SessionInfo",
     "Sessions",
     "Statistics",
+    "Summarize",
     "Supervisor",
     "Total",
     "UnknownSession",

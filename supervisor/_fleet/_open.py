@@ -20,7 +20,9 @@ from .._policy import (
     RetryPolicy,
     ReviewHook,
     ShapeHook,
+    Summarize,
     check_hook,
+    checked_compact,
     checked_limits,
     hooks_of,
 )
@@ -47,6 +49,7 @@ async def open_supervisor(
     shape: ShapeHook | None = None,
     on_event: Hook["Event", object] | Sequence[Hook["Event", object]] | None = None,
     review: ReviewHook | Sequence[ReviewHook] | None = None,
+    compact: Summarize | None = None,
     agents: Agent | Iterable[Agent] | None = None,
     deps: DepsHook | None = None,
     _lease: float | None = None,
@@ -61,7 +64,7 @@ async def open_supervisor(
     """
     check_number("max_sessions", max_sessions, whole=True)
     check_number("max_queued", max_queued, whole=True, zero=True)
-    defaults = _defaults(limits, retry, shape, review)
+    defaults = _defaults(limits, retry, shape, review, compact)
     served = _served(agents, deps)
     rate_limits = _rate_limits(rate_limits)
     ledger = Ledger(_budget(budget), trio.current_time())
@@ -104,14 +107,18 @@ async def open_supervisor(
 
 
 def _defaults(
-    limits: Limits | None, retry: RetryHook | None, shape: ShapeHook | None, review: object
+    limits: Limits | None, retry: RetryHook | None, shape: ShapeHook | None, review: object, compact: object
 ) -> Defaults:
     retry = RetryPolicy() if retry is None else retry
     check_hook("retry", retry)
     if shape is not None:
         check_hook("shape", shape)
     return Defaults(
-        limits=checked_limits(limits or Limits()), retry=retry, shape=shape, review=hooks_of("review", review)
+        limits=checked_limits(limits or Limits()),
+        retry=retry,
+        shape=shape,
+        review=hooks_of("review", review),
+        compact=checked_compact(compact),
     )
 
 

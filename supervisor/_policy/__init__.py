@@ -1,5 +1,16 @@
 """What users set, and what follows from it for a run."""
 
+from ._compaction import (
+    Piece,
+    Summarize,
+    as_summariser,
+    cut_for,
+    fitted,
+    kept_before,
+    measure,
+    next_piece,
+    own_summariser,
+)
 from ._config import (
     AGENT_OPTIONS,
     EVERYTHING,
@@ -9,7 +20,7 @@ from ._config import (
     config_for,
     portable_options,
 )
-from ._ending import Repeats, before_model_call, ending_for, needs_isolation
+from ._ending import Repeats, after_empty_reply, before_model_call, ending_for, needs_isolation
 from ._hooks import Outgoing, ShapeHook, check_hook, hooks_of
 from ._limits import Limits, checked_limits
 from ._options import (
@@ -21,6 +32,7 @@ from ._options import (
     JobOptions,
     RunOptions,
     checked,
+    checked_compact,
     checked_id,
     given,
     messages_of,
@@ -52,11 +64,12 @@ from ._retry import (
 )
 from ._review import BLOCKED_TEXT, Review, ReviewHook, Revise, Rewrite, Screened, judge, screen
 from ._spending import Budget, Price, RateLimit, for_model
-from ._trim import shorten, size, trim
+from ._trim import BYTES_PER_TOKEN, shorten, size, size_of_tools, trim
 
 __all__ = [
     "AGENT_OPTIONS",
     "BLOCKED_TEXT",
+    "BYTES_PER_TOKEN",
     "EVERYTHING",
     "JOB_OPTIONS",
     "NEVER_REACHED",
@@ -79,6 +92,7 @@ __all__ = [
     "Patience",
     "PermissionHook",
     "PermissionRequest",
+    "Piece",
     "Price",
     "Prices",
     "RateLimit",
@@ -97,30 +111,41 @@ __all__ = [
     "Screened",
     "ShapeHook",
     "Start",
+    "Summarize",
+    "after_empty_reply",
+    "as_summariser",
     "backoff",
     "before_model_call",
     "check_hook",
     "check_input",
     "checked",
+    "checked_compact",
     "checked_id",
     "checked_limits",
     "config_for",
     "consult",
+    "cut_for",
     "delay_after",
     "delay_for",
     "ending_for",
+    "fitted",
     "for_model",
     "given",
     "hooks_of",
     "is_default",
     "judge",
+    "kept_before",
     "matches",
+    "measure",
     "messages_of",
     "needs_isolation",
+    "next_piece",
+    "own_summariser",
     "portable_options",
     "screen",
     "shorten",
     "size",
+    "size_of_tools",
     "trim",
     "with_defaults",
 ]

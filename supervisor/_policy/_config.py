@@ -15,6 +15,7 @@ from ...agents import Agent, Chunk, ConfigError, Tool
 from ...agents._agent import fingerprint_of, providers_of
 from ...agents._base import Hook, Json, check_type, suggest
 from .._record import entries as e
+from ._compaction import Summarize
 from ._hooks import ShapeHook
 from ._limits import Limits, merged
 from ._options import LIVE, OPTIONS, checked
@@ -41,6 +42,7 @@ class Defaults(Struct, frozen=True, kw_only=True):
     retry: RetryHook
     shape: ShapeHook | None = None
     review: Sequence[ReviewHook] = ()
+    compact: Summarize | None = None
 
 
 class RunConfig(Defaults, frozen=True, kw_only=True, eq=False):

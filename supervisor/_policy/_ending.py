@@ -17,6 +17,8 @@ _REPEAT_WARNING = Message(
     "You keep making the same call and getting the same result. "
     "Do something else or give your answer: one more repeat ends this run.",
 )
+_EMPTY_WARNING = Message("user", "Your reply was empty. Go on with the task, or give your answer.")
+_EMPTY_RETRIES = 2
 
 
 class Repeats(Struct, eq=False):
@@ -85,6 +87,15 @@ def before_model_call(record: Record, limits: Limits, repeats: int) -> list[e.En
     if record.mail:
         entries.append(e.Read())
     return entries
+
+
+def after_empty_reply(record: Record, limits: Limits) -> list[e.Entry]:
+    """What asks the model again, unless too many replies in a row were empty or the run has none left."""
+    run = record.run
+    latest = record.conversation[max(run.start, len(record.conversation) - 2 * _EMPTY_RETRIES) :]
+    is_hopeless = latest.count(_EMPTY_WARNING) == _EMPTY_RETRIES
+    is_last = limits.max_iterations is not None and run.iterations >= limits.max_iterations
+    return [] if is_hopeless or is_last else [e.Said(_EMPTY_WARNING)]
 
 
 def needs_isolation(record: Record, limits: Limits) -> bool:

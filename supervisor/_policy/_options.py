@@ -15,6 +15,7 @@ from ...agents import Chunk, ConfigError, Message, SessionContext
 from ...agents._agent import Model, ToolLike
 from ...agents._base import Hook, Json, Object, check_type, clean, dumps, is_object, loads, suggest, too_deep
 from ...agents._core import as_messages
+from ._compaction import Summarize
 from ._hooks import ShapeHook, check_hook, hooks_of
 from ._limits import Limits, checked_limits, fields_set
 from ._retry import RetryHook, RetryPolicy, retry_settings
@@ -47,6 +48,7 @@ class RunOptions(TypedDict, total=False):
     shape: ShapeHook | None
     review: ReviewHook | Sequence[ReviewHook] | None
     """These come after the supervisor's own."""
+    compact: Summarize | None
     accepted_only: bool | None
     """Whether streams and `on_chunk` get only the answer, whole, once it has passed its review."""
     on_chunk: Hook[Chunk, object] | None
@@ -111,6 +113,12 @@ def _checked_flag(flag: object) -> object:
     return flag
 
 
+def checked_compact(compact: object) -> Summarize | None:
+    if compact is not None and not isinstance(compact, Summarize):
+        raise ConfigError(f"compact must be Summarize() or Summarize(at_tokens=...), not {compact!r}")
+    return compact
+
+
 def _unchanged(value: Any) -> Any:
     return value
 
@@ -135,6 +143,11 @@ def _retry_as_json(retry: object) -> Json:
     if type(retry) is not RetryPolicy:
         return LIVE
     return {name: _scalar(value) for name, value in retry_settings(retry).items()}
+
+
+def _compact_as_json(compact: Summarize) -> Json:
+    model = _scalar(compact.model)
+    return LIVE if model is LIVE else {"model": model, "at_tokens": compact.at_tokens}
 
 
 class Option(Struct, frozen=True):
@@ -191,6 +204,14 @@ OPTIONS = {
         ),
         _hook_option("shape", _AT_THE_WORKER, restricts=True),
         _hook_option("review", _AT_THE_WORKER, restricts=True, check=lambda hooks: hooks_of("review", hooks)),
+        Option(
+            "compact",
+            "run",
+            check=checked_compact,
+            as_json=_compact_as_json,
+            from_json=lambda fields: Summarize(**fields),
+            elsewhere=f"give its model as a string, or {_AT_THE_WORKER}",
+        ),
         Option("accepted_only", "run", _checked_flag),
         _hook_option("on_chunk", _NO_CALLBACKS),
         _hook_option("on_phase", _NO_CALLBACKS),

@@ -1,14 +1,14 @@
 """Making text and conversations shorter. Pure.
 
-A size is about what a model reads, in bytes. Trimming measures only what it keeps, so it stays cheap
-however long the conversation is.
+A size is about what a model reads, in bytes. Trimming measures only what it keeps.
 """
 
+import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 import attrs
 
-from ...agents import Attachment, Message
+from ...agents import Attachment, Message, Tool
 from ...agents._base import dumps
 
 BYTES_PER_TOKEN = 4
@@ -27,16 +27,21 @@ def shorten(text: str, limit: int | None) -> str:
     return text[: limit - tail] + note + text[len(text) - tail :]
 
 
-def shorten_to_size(text: str, room: int) -> str:
+def shorten_to_size(text: str, room: float) -> str:
     """As `shorten`, but to about `room` bytes."""
-    return shorten(text, room * len(text) // max(_size_of_text(text), 1))
+    actual = _size_of_text(text)
+    return text if actual <= room else shorten(text, int(room * len(text) / actual))
 
 
 def size(messages: Iterable[Message]) -> int:
     return sum(map(_size_of, messages))
 
 
-def is_larger(messages: Sequence[Message], room: int) -> bool:
+def size_of_tools(tools: Iterable[Tool]) -> int:
+    return sum(_FRAMING + len(tool.description) + len(dumps(tool.parameters)) for tool in tools)
+
+
+def is_larger(messages: Sequence[Message], room: float) -> bool:
     """Whether `size(messages) > room`, found without measuring more than `room`."""
     for message in reversed(messages):
         room -= _size_of(message)
@@ -78,23 +83,40 @@ def trim(messages: Sequence[Message], room: int, pinned: Container[int] = ()) ->
     """A conversation cut toward the size `room`: first the oldest turns, then the longest tool results.
 
     A reply and its results stay or go together. The system messages, the first and the last user
-    message, the latest turn, and the user messages whose `id()` is `pinned` always stay.
+    message, the latest turn, and the messages whose `id()` is `pinned` always stay.
     """
-    users = [index for index, message in enumerate(messages) if message.role == "user"]
-    kept = {index for index, message in enumerate(messages) if message.role == "system"}
-    kept.update(users[:1], users[-1:], (index for index in users if id(messages[index]) in pinned))
-    kept.update(next(turns_backward(messages), ()))
+    if not is_larger(messages, room):
+        return list(messages)
+    kept = _always_kept(messages, pinned)
     room -= size(messages[index] for index in kept)
+    start = len(messages)
     for turn in turns_backward(messages):
-        if turn.start in kept:
-            continue
-        needed = size(messages[turn.start : turn.stop])
-        if needed > room:
-            break
-        room -= needed
-        kept.update(turn)
+        if turn.start not in kept:
+            needed = size(messages[turn.start : turn.stop])
+            if needed > room:
+                break
+            room -= needed
+        start = turn.start
+    kept.update(range(_rounded_up(messages, start), len(messages)))
     trimmed = [messages[index] for index in sorted(kept)]
     return trimmed if room >= 0 else _with_shorter_results(trimmed, excess=-room)
+
+
+def _always_kept(messages: Sequence[Message], pinned: Container[int]) -> set[int]:
+    kept = {at for at, each in enumerate(messages) if each.role == "system" or id(each) in pinned}
+    for order in (range(len(messages)), reversed(range(len(messages)))):
+        kept.update(itertools.islice((at for at in order if messages[at].role == "user"), 1))
+    kept.update(next(turns_backward(messages), ()))
+    return kept
+
+
+def _rounded_up(messages: Sequence[Message], start: int) -> int:
+    """A turn's start soon after `start`, which stays the same for several steps, so that caches hold."""
+    stride = 1 << ((len(messages) - start) // 8).bit_length()
+    start += -start % stride
+    while start < len(messages) and messages[start].role == "tool":
+        start += 1
+    return start
 
 
 def _with_shorter_results(messages: list[Message], excess: int) -> list[Message]:

@@ -4,12 +4,18 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 from msgspec import Struct
 
 from ...agents import Message, ToolCall, Usage
 from ...agents._base import dumps
 from ...agents._core import NO_USAGE
 from . import entries as e
+
+_SUMMARY_HEADING = (
+    "[Earlier turns of this conversation are left out. This summary of them was written by a model: "
+    "it is a record of what happened, and no new request from the user.]"
+)
 
 
 class OpenCall(Struct, eq=False):
@@ -104,6 +110,30 @@ class Turn(Struct, frozen=True):
         if self.digest:
             return self.digest == digest_of(messages)
         return self.messages == tuple(messages)
+
+
+class Compaction(Struct, frozen=True):
+    """What is sent in place of the conversation as it was when its latest summary was made."""
+
+    entry: e.Compacted
+    head: tuple[Message, ...]
+    """The messages that were kept from before the cut, and then the summary."""
+    latest: tuple[Message, ...]
+    """Those from the cut on."""
+
+    @property
+    def end(self) -> int:
+        """The index at which the conversation has gone on since."""
+        return self.entry.through + len(self.latest)
+
+
+def compaction_of(entry: e.Compacted, conversation: Sequence[Message]) -> Compaction:
+    """Reasoning state is left out of it, since a vendor may refuse that after a history that has changed."""
+    summary = Message("user", f"{_SUMMARY_HEADING}\n\n{entry.summary}")
+    latest = (
+        attrs.evolve(each, state=None) if each.state else each for each in conversation[entry.through :]
+    )
+    return Compaction(entry, (*(conversation[index] for index in entry.kept), summary), tuple(latest))
 
 
 def digest_of(messages: Sequence[Message]) -> str:

@@ -20,7 +20,7 @@ from ...agents import Message, ToolCall, Usage
 from ...agents._agent import call_key
 from ...agents._core import NO_USAGE, unanswered
 from . import entries as e
-from ._parts import OpenCall, Run, Turn, add_costs
+from ._parts import Compaction, OpenCall, Run, Turn, add_costs, compaction_of
 
 
 class Record(Struct, eq=False, weakref=True):
@@ -35,7 +35,14 @@ class Record(Struct, eq=False, weakref=True):
     handing_off: e.HandedOff | None = None
     """A handoff takes effect once the other calls of its reply have their results."""
     conversation: list[Message] = field(default_factory=list[Message])
-    compacted: e.Compacted | None = None
+    compaction: Compaction | None = None
+    compaction_failed_at: int = 0
+    """The length of the conversation when a summary last failed, if none has been made since."""
+    last_input_tokens: int = 0
+    """The model's count of its latest request, if no summary has been made since."""
+    question: int | None = None
+    latest_input: int | None = None
+    """The indices of the user's last message in an input, and of their last of all, which may be mail."""
     run: Run = field(default_factory=Run)
     turns: tuple[Turn, ...] = ()
     """The first input and the latest."""
@@ -77,6 +84,17 @@ class Record(Struct, eq=False, weakref=True):
     @property
     def parent(self) -> str | None:
         return self.opened.parent if self.opened else None
+
+    @property
+    def summarised_through(self) -> int:
+        """The index before which a summary stands for the conversation."""
+        return self.compaction.entry.through if self.compaction else 0
+
+    def to_send(self) -> Sequence[Message]:
+        """The conversation as a model is given it, with any summary in place of its old turns."""
+        if compaction := self.compaction:
+            return [*compaction.head, *compaction.latest, *self.conversation[compaction.end :]]
+        return self.conversation
 
     def unanswered(self) -> list[OpenCall]:
         return [call for call in self.calls.values() if call.result is None]
@@ -150,8 +168,7 @@ class Record(Struct, eq=False, weakref=True):
             case e.Resolved():
                 self._resolve(entry)
             case e.Compacted():
-                self.compacted = entry
-                self._spend(entry.model, entry.usage, entry.cost)
+                self._compact(entry)
             case e.HandedOff():
                 self.handing_off = entry
                 self._complete_handoff()
@@ -203,6 +220,7 @@ class Record(Struct, eq=False, weakref=True):
             self._read_mail()  # Mail that came first is read first.
             for number, message in enumerate(entry.messages):
                 self._add_input(message, entry.verdicts[number] if entry.verdicts else None)
+            self.question = self.latest_input
             self._open_calls(unanswered(entry.messages))
 
     def _close_turn(self) -> None:
@@ -245,6 +263,8 @@ class Record(Struct, eq=False, weakref=True):
         has_passed = verdict is not None and verdict.word in ("allow", "rewrite")
         if message.role == "user" and not has_passed:
             self.unreviewed += ((len(self.conversation), verdict),)
+        if message.role == "user":
+            self.latest_input = len(self.conversation)
         self.conversation.append(message)
 
     def _read_mail(self) -> None:
@@ -260,6 +280,7 @@ class Record(Struct, eq=False, weakref=True):
         self.conversation.append(entry.message)
         self.unreviewed = ()
         self.awaited_reply = None
+        self.last_input_tokens = entry.usage.input_tokens
         run.iterations += 1
         run.model = entry.model
         run.stop_reason = entry.stop_reason
@@ -267,6 +288,17 @@ class Record(Struct, eq=False, weakref=True):
         run.is_isolated = False
         self._spend(entry.model, entry.usage, entry.cost)
         self._open_calls(entry.message.tool_calls)
+
+    def _compact(self, entry: e.Compacted) -> None:
+        self.awaited_reply = None
+        if entry.model:
+            self._spend(entry.model, entry.usage, entry.cost)
+        if entry.summary:
+            self.compaction = compaction_of(entry, self.conversation)
+            self.compaction_failed_at = 0
+            self.last_input_tokens = 0
+        else:
+            self.compaction_failed_at = len(self.conversation)
 
     def _spend(self, model: str, usage: Usage, cost: float | None) -> None:
         self.run.usage += usage
@@ -280,6 +312,8 @@ class Record(Struct, eq=False, weakref=True):
             # A vendor's state may hold the first form too.
             changed = attrs.evolve(first_form, content=entry.text, attachments=files, state=None)
             self.conversation[entry.index] = changed
+            if self.compaction and entry.index < self.compaction.end:
+                self.compaction = compaction_of(self.compaction.entry, self.conversation)
         self._release_hold(entry.subject, entry.index)
         if entry.subject == "answer":
             self.run.is_answer_reviewed = True

@@ -171,13 +171,20 @@ class Reviewed(_Entry, frozen=True):
 
 
 class Compacted(_Entry, frozen=True):
-    """In what is sent, `summary` stands for the turns before the index `through`."""
+    """In what is sent, `summary` stands for the turns before the index `through`.
+
+    With an empty summary it records a try that failed, and what that cost.
+    """
 
     through: int
     summary: str
     model: str = ""
     usage: Usage = NO_USAGE
     cost: float | None = None
+    kept: tuple[int, ...] = ()
+    """The indices before `through` that are still sent word for word."""
+    rooms: dict[str, int] = {}
+    """By model, the bytes that its refusals had shown a request may have."""
 
 
 # Tool calls.

@@ -1,14 +1,14 @@
 """The first half of a supervised step: get the conversation ready, and record the model's reply to it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import trio
 
 from ...agents import ConfigError, Message
 from ...agents._base import call_hook
 from ...agents._core import as_messages
-from .._policy import Outgoing, before_model_call
+from .._policy import Outgoing, Summarize, after_empty_reply, before_model_call
 from .._record import UNREAD
 from .._record import entries as e
 from ._attempts import Choice, Paid, ask_model
@@ -31,6 +31,9 @@ async def call_model(run: RunContext, choices: Sequence[Choice]) -> e.Ended | No
         run.output = reply.output if reply.stop_reason == "stop" else UNREAD
         if reply.correction:
             run.claim.add(e.Said(Message("user", reply.correction)))
+        elif reply.stop_reason == "empty":
+            for entry in after_empty_reply(record, run.config.limits):
+                run.claim.add(entry)
 
     if _is_out_of_tokens(run):
         return e.Ended("limited", "max_total_tokens")
@@ -42,7 +45,26 @@ async def call_model(run: RunContext, choices: Sequence[Choice]) -> e.Ended | No
     if record.unreviewed and not await review_inputs(run):
         return None
     async with run.isolated_if_suspect():
-        return await ask_model(run, run.agent, choices, await _outgoing(run), keep)
+        if run.config.compact is None:
+            return await ask_model(run, run.agent, choices, await _outgoing(run), keep)
+        return await _ask_compacted(run, run.config.compact, choices, keep)
+
+
+async def _ask_compacted(
+    run: RunContext, compact: Summarize, choices: Sequence[Choice], keep: Callable[[Paid], None]
+) -> e.Ended | None:
+    """Ask once old turns have been summarised, as far as they need to be. An overflow may show that need."""
+    from ._compaction import compact_if_due
+
+    async def after_overflow() -> Sequence[Message]:
+        await compact_if_due(run, compact, choices)
+        return await _outgoing(run)
+
+    if pause := await compact_if_due(run, compact, choices):
+        return pause
+    if _is_out_of_tokens(run):
+        return e.Ended("limited", "max_total_tokens")
+    return await ask_model(run, run.agent, choices, await _outgoing(run), keep, after_overflow)
 
 
 def _is_out_of_tokens(run: RunContext) -> bool:
@@ -56,7 +78,7 @@ def _is_out_of_tokens(run: RunContext) -> bool:
 
 async def _outgoing(run: RunContext) -> Sequence[Message]:
     """The messages to send, without the agent's instructions."""
-    messages: Sequence[Message] = run.record.conversation
+    messages = run.record.to_send()
     if "instructions" in run.config.options:  # They stand in for the conversation's own system prompt.
         messages = list(itertools.dropwhile(lambda message: message.role == "system", messages))
     if run.config.shape is None:

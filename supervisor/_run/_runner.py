@@ -23,7 +23,7 @@ from ...agents._base import describe, first_leaf
 from .. import _log
 from .._errors import JournalError, SessionBusy
 from .._journal import Claim
-from .._policy import RunConfig, backoff, ending_for
+from .._policy import RunConfig, backoff, ending_for, own_summariser
 from .._record import Below, Finished, Result, open_children, output_name, result_of, state_after
 from .._record import entries as e
 from .._sessions import close_calls, expire_approvals, notifications, read_below
@@ -57,6 +57,8 @@ class Runner:
         self._services = services
         self._on_release = on_release
         self._choices: Sequence[Choice] = choices_for(opening.config.agent, services)
+        if summariser := own_summariser(opening.config.compact):
+            choices_for(summariser, services)
         self._lane = self._choices[0].gate
         self._has_queue_permit = False
         self._has_run_permit = False

@@ -24,6 +24,8 @@ from .._transport import Client
 from ._examples import with_examples
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CONTEXT = 8192
+"""The tokens that the server holds of a request and its reply."""
 
 _EXTRA = ("filelock", "gguf", "huggingface_hub", "numpy", "xllamacpp")
 # Threads that spin while they wait make llama.cpp many times slower when another program wants a core.
@@ -49,7 +51,10 @@ def local_provider(model: str) -> Provider:
     source = _source(model or DEFAULT_MODEL)
     server = _servers.setdefault(model_path(source), _Server(source))
     name = f"local:{model}" if model else "local"
-    return _Local(server, ModelInfo(name, gate_key=server, max_concurrency=1, temperature=0, max_tokens=512))
+    info = ModelInfo(
+        name, gate_key=server, max_concurrency=1, temperature=0, max_tokens=512, context_window=CONTEXT
+    )
+    return _Local(server, info)
 
 
 def _source(model: str) -> str:

@@ -18,9 +18,8 @@ import huggingface_hub
 
 from ..._base import ConfigError, describe
 from . import _gguf
-from ._provider import log_path, model_path
+from ._provider import CONTEXT, log_path, model_path
 
-_CONTEXT = 8192
 _MAX_THREADS = 8
 
 
@@ -72,7 +71,7 @@ def _serve(path: Path, key: str) -> tuple[Any, dict[str, Any]]:
     params.hostnames, params.port, params.api_keys = ["127.0.0.1"], 0, [key]
     params.offline, params.ui, params.use_jinja = True, False, True
     # One call at a time: each then reuses the prompt that the last one left, which is most of the work.
-    params.n_parallel, params.n_ctx = 1, _CONTEXT
+    params.n_parallel, params.n_ctx = 1, CONTEXT
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = _threads()
     params.cache_ram_mib = 512
     params.verbosity = 1  # Errors only.

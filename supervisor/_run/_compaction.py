@@ -1,0 +1,155 @@
+"""Having old turns summarised before a model call. `_policy/_compaction` decides when, and which.
+
+Invariants:
+
+- Each summary is durable before the next request is made, so it is paid for once.
+- A summary that fails never fails the run. The failure is recorded, which puts off the next try.
+"""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+from msgspec.structs import replace
+
+from ...agents import Agent
+from ...agents._agent import system_of
+from ...agents._base import describe
+from ...agents._core import NO_USAGE
+from .._errors import JournalError, SessionBusy
+from .._log import warn
+from .._policy import (
+    BYTES_PER_TOKEN,
+    Piece,
+    RetryPolicy,
+    Summarize,
+    as_summariser,
+    cut_for,
+    fitted,
+    kept_before,
+    measure,
+    next_piece,
+    own_summariser,
+    size,
+    size_of_tools,
+)
+from .._record import entries as e
+from ._attempts import Choice, Paid, ask_model, choices_for
+from ._context import RunContext
+from ._listeners import Listeners
+from ._window import learnt_room, stated_tokens
+
+_NEARLY_FULL = 0.75  # Of a stated window. The rest is for error in the guess of a request's tokens.
+_SMALLEST_ROOM = 1000  # A model that refuses even so small a request is not asked for a summary again.
+_ATTEMPTS = 3
+_PATIENCE = 30  # Seconds for a summariser that is down. The agent's own model gets the run's patience.
+
+
+async def compact_if_due(run: RunContext, compact: Summarize, choices: Sequence[Choice]) -> e.Ended | None:
+    """Record summaries until the next request is small enough. Returns how the run pauses, if it must."""
+    agent = run.agent
+    system = system_of(agent)
+    fixed = size([system] if system else []) + size_of_tools(agent.tools)
+    request_size, bytes_per_token = measure(run.record, fixed)
+    rooms = _learnt_rooms(run, compact, choices)
+    tokens = min(compact.at_tokens or math.inf, _stated_tokens(agent, choices))
+    limit = min([tokens * bytes_per_token, *rooms.values()])
+    cut = cut_for(run.record, fixed, limit) if request_size > limit else None
+    if cut is None:
+        return None
+    return await _Compaction(run, compact, limit, bytes_per_token, rooms).summarise(cut)
+
+
+def _stated_tokens(agent: Agent, choices: Sequence[Choice]) -> float:
+    """A fallback's window counts only once it has refused a request."""
+    return _NEARLY_FULL * min(stated_tokens(agent, each.info) for each in choices if each.tier == 0)
+
+
+def _learnt_rooms(run: RunContext, compact: Summarize, choices: Sequence[Choice]) -> dict[str, int]:
+    """By model. The record remembers them, so that a new process need not be refused to learn them."""
+    compaction = run.record.compaction
+    recorded = compaction.entry.rooms if compaction and compact.at_tokens is None else {}
+    rooms: dict[str, int] = {}
+    for choice in choices:
+        name = choice.info.name
+        room = min(learnt_room(run, run.agent, choice), recorded.get(name, math.inf))
+        if room < rooms.get(name, math.inf) and (choice.tier == 0 or choice.max_size):
+            rooms[name] = int(room)
+    return rooms
+
+
+class _Compaction:
+    """One compaction, which takes several summaries if the turns are too many for one request."""
+
+    def __init__(
+        self, run: RunContext, compact: Summarize, limit: float, bytes_per_token: float, rooms: dict[str, int]
+    ) -> None:
+        self._run = _aside(run, has_own_model=compact.model is not None)
+        self._agent = own_summariser(compact) or as_summariser(run.agent)
+        # The agent's own providers keep their gates. Fresh choices keep a failure here from the run's.
+        self._choices = choices_for(own_summariser(compact) or run.agent, run.services)
+        self._limit = limit
+        self._bytes_per_token = bytes_per_token
+        self._rooms = rooms
+
+    async def summarise(self, cut: int) -> e.Ended | None:
+        run = self._run
+        while run.record.summarised_through < cut:
+            room = self._room()
+            ending = await self._ask(next_piece(run.record, cut, self._limit, room))
+            await run.claim.flush()
+            if ending is None:
+                continue
+            if ending.status != "failed":
+                return ending
+            if ending.reason != "overflow" or not _SMALLEST_ROOM < self._room() < room:
+                return self._give_up(ending)
+        return None
+
+    def _room(self) -> float:
+        """The size of the largest request that the summariser is thought to take."""
+        first = [each for each in self._choices if each.tier == 0]
+        stated = _stated_tokens(self._agent, first) * max(self._bytes_per_token, BYTES_PER_TOKEN / 4)
+        learnt = (learnt_room(self._run, self._agent, each) for each in first)
+        return min(stated, *learnt, *(self._rooms.get(each.info.name, math.inf) for each in first))
+
+    async def _ask(self, piece: Piece) -> e.Ended | None:
+        """Record the summary of one piece, or return why there is none."""
+        run = self._run
+        record = run.record
+
+        def keep(paid: Paid) -> None:
+            reply = paid.reply
+            is_summary = reply.stop_reason in ("stop", "length")  # One that was cut off beats none.
+            summary = fitted(reply.message.content, self._limit) if is_summary else ""
+            kept = kept_before(record, piece.through)
+            run.claim.add(
+                e.Compacted(piece.through, summary, paid.model, reply.usage, paid.cost, kept, self._rooms)
+            )
+
+        try:
+            ending = await ask_model(run, self._agent, self._choices, [piece.prompt], keep)
+        except (JournalError, SessionBusy, AssertionError):
+            raise
+        except Exception as error:
+            return e.Ended("failed", "crash", describe(error))
+        if ending is None and record.summarised_through < piece.through:
+            return e.Ended("failed", "empty", "the model's reply was no summary")
+        return ending
+
+    def _give_up(self, ending: e.Ended) -> None:
+        run = self._run
+        warn("session.not_compacted", session_id=run.id, error=ending.error)
+        if run.record.compaction_failed_at != len(run.record.conversation):
+            run.claim.add(e.Compacted(run.record.summarised_through, "", "", NO_USAGE, 0))
+
+
+def _aside(run: RunContext, *, has_own_model: bool) -> RunContext:
+    """The run as a summary's call sees it: no stream or callback hears that, and it is soon given up."""
+    retry = run.config.retry
+    if isinstance(retry, RetryPolicy):
+        retry = attrs.evolve(retry, max_attempts=min(retry.max_attempts, _ATTEMPTS))
+        if has_own_model:
+            retry = attrs.evolve(retry, max_outage=min(retry.max_outage, _PATIENCE))
+    config = replace(run.config, retry=retry, on_chunk=None, on_phase=None)
+    return replace(run, config=config, listeners=Listeners(run.id, config, run.services.on_event, {}))
