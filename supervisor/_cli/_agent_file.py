@@ -14,7 +14,7 @@ import msgspec
 
 from ...agents import Agent, ConfigError, Tool, toolbox
 from ...agents._base import Json, Object, is_array, is_object, loads, suggest
-from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Rules
+from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Rules, Summarize
 from .._policy import PermissionHook
 from .._run import Delegate
 from ..batch import read_text_file
@@ -38,6 +38,8 @@ _KEYS: dict[str, Any] = _PLAIN | {
     "output_schema": str | Object,
     "mcp": list[Object] | Object,
     "permission": str | Object,
+    "review": str | list[str],
+    "compact": bool | Object,
     "budget": float | str | Object,
     **dict.fromkeys(("limits", "retry", "rate_limits", "prices"), Object),
 }
@@ -72,6 +74,8 @@ def read_agent_file(path: Path, overrides: Object) -> Object:
             "limits": _build(Limits, limits, "limits"),
             "retry": _build(RetryPolicy, table.get("retry", {}), "retry"),
             "permission": _permission(table.get("permission", {}), folder),
+            "review": [hook_at(each, folder, "review") for each in _listed(table.get("review", []))],
+            "compact": _compact(table.get("compact", False)),
             "rate_limits": _by_model(RateLimit, table.get("rate_limits", {}), "rate_limits"),
             "budget": _budget(table.get("budget", {})),
             "prices": _by_model(Price, table.get("prices", {}), "prices"),
@@ -87,10 +91,10 @@ def agent_at(reference: str, folder: Path) -> Agent:
     return found
 
 
-def hook_at(reference: str, folder: Path) -> PermissionHook:
+def hook_at(reference: str, folder: Path, kind: str = "permission") -> Any:
     found: Any = resolve(reference, folder)
     if not hasattr(found, "__call__"):  # noqa: B004
-        raise ConfigError(f"{reference} must be a permission hook, not {type(found).__name__}")
+        raise ConfigError(f"{reference} must be a {kind} hook, not {type(found).__name__}")
     return found
 
 
@@ -219,6 +223,13 @@ def _permission(given: Json, folder: Path) -> list[PermissionHook]:
     return [Rules(**rules), *hooks] if rules else hooks
 
 
+def _compact(given: Json) -> Summarize | None:
+    """A table of `Summarize`'s options, or `true` for none of them."""
+    if is_object(given):
+        return _build(Summarize, given, "compact")
+    return Summarize() if given else None
+
+
 def _by_model(kind: type, table: Object, where: str) -> Object:
     """A table's own keys hold for every model, and each table within it for the model that it names."""
     shared = {name: value for name, value in table.items() if not is_object(value)}
@@ -268,4 +279,5 @@ _TABLES: dict[str, type] = {
     "retry": RetryPolicy,
     "rate_limits": RateLimit,
     "budget": Budget,
+    "compact": Summarize,
 }

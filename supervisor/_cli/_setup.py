@@ -11,8 +11,8 @@ import attrs
 from ...agents import Agent, ConfigError, Tool
 from ...agents._agent import providers_of
 from ...agents._core import info_of
-from .. import Budget, Limits, Price, RateLimit, RetryPolicy
-from .._policy import PermissionHook, for_model
+from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Summarize
+from .._policy import PermissionHook, ReviewHook, for_model
 from ._agent_file import agent_at, check_rules, hook_at, read_agent_file
 
 _BUDGET = re.compile(r"\$?(\d+\.?\d*|\.\d+)|(\d+\.?\d*) ?([km]?) ?(?:tokens?)?", re.IGNORECASE)
@@ -27,13 +27,15 @@ class Setup:
     limits: Limits = attrs.Factory(Limits)
     retry: RetryPolicy = attrs.Factory(RetryPolicy)
     permission: Sequence[PermissionHook] = ()
+    review: Sequence[ReviewHook] = ()
+    compact: Summarize | None = None
     rate_limits: Mapping[str, RateLimit] | None = None
     budget: Budget = attrs.Factory(Budget)
 
     @property
     def options(self) -> dict[str, Any]:
         """For `open_supervisor`."""
-        names = ("limits", "retry", "permission", "rate_limits", "budget")
+        names = ("limits", "retry", "permission", "review", "compact", "rate_limits", "budget")
         return {name: getattr(self, name) for name in names}
 
     def check_models(self) -> None:

@@ -29,8 +29,8 @@ async def run_worker(setups: Sequence[Setup], *, log_json: bool, **options: Any)
     """Work until a signal comes. The first hands sessions over between steps, and the second at once."""
     if any(setup.options != setups[0].options for setup in setups):
         raise ConfigError(
-            "a worker's agents share their limits, retry, permission, rate limits and budget, and these "
-            "files differ; run each in a worker of its own, with its own --task-queue"
+            "a worker's agents share their limits, retry, hooks, compaction, rate limits and budget, and "
+            "these files differ; run each in a worker of its own, with its own --task-queue"
         )
     logging.getLogger("temporalio").addHandler(_TemporalLog())
     stopping, hurry = trio.Event(), trio.CancelScope()
