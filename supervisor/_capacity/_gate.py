@@ -16,6 +16,7 @@ from .._log import warn
 from .._policy import Outlook, RateLimit
 from ._health import Failures, Health
 from ._queue import FairQueue, Rank, Waiter
+from ._rooms import Rooms
 from ._sizes import Forecast, Size
 from ._throttle import Flight, Throttle
 
@@ -53,6 +54,7 @@ class Gate:
     def __init__(self, provider: Provider, info: ModelInfo, limit: RateLimit, nursery: trio.Nursery) -> None:
         self.name = info.name
         self.throttle = Throttle(limit, info.max_concurrency)
+        self.rooms = Rooms()
         self.queued = 0
         self.ever_reached = False
         """Whether the endpoint has ever accepted a connection."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
@@ -16,7 +16,7 @@ import trio
 
 from ...agents import Agent, Chunk, Message, ProviderError, Reply, Request, Usage
 from ...agents._agent import members_of, providers_of, request_for, settle
-from ...agents._base import dumps, interruptible
+from ...agents._base import interruptible
 from ...agents._core import info_of
 from .._capacity import Caller, Reservation, Ticket, enter_any
 from .._policy import (
@@ -28,10 +28,11 @@ from .._policy import (
     delay_for,
     is_default,
     size,
-    trim,
+    size_of_tools,
 )
 from .._record import entries as e
 from ._choices import Choice, Try, candidates
+from ._window import confirm_room, learnt_room, shrink, within_room
 
 if TYPE_CHECKING:
     from ._context import RunContext, Services
@@ -42,9 +43,10 @@ _SHUN = 60  # How long a run prefers its other models, after giving up on one.
 _LOYALTY = 1  # How long a call waits for the member that has its prompt cached, before it takes any.
 _USUAL_TIMEOUT = 600
 _USUAL_MAX_TOKENS = 4096
-_ATTACHMENT = 6000  # The characters that an image or a file is taken to be worth.
 _CHECK = (Message("user", "Say OK."),)
 _CHECK_TIMEOUT = 20
+
+Renew = Callable[[], Awaitable[Sequence[Message]]]
 
 
 class Paid(NamedTuple):
@@ -73,12 +75,14 @@ async def ask_model(
     choices: Sequence[Choice],
     messages: Sequence[Message],
     keep: Callable[[Paid], None],
+    after_overflow: Renew | None = None,
 ) -> e.Ended | None:
     """Get one reply from the first of `choices` that gives one, or return how the run ends for want of it.
 
     `keep` is called the moment the reply is in hand, so that no cancellation can lose what was paid for.
+    `after_overflow` gives the messages to send in place of those that a model found too long.
     """
-    call = _Call(run, agent, choices, messages)
+    call = _Call(run, agent, choices, messages, after_overflow)
     ledger = run.services.ledger
     try:
         while not ledger.is_spent_for(run.rank.group):
@@ -100,12 +104,18 @@ async def ask_model(
 class _Call:
     """One call, across its attempts. Its methods raise `ProviderError` once every model is given up."""
 
-    __slots__ = ("_agent", "_messages", "_run", "_tries", "reservation")
+    __slots__ = ("_after_overflow", "_agent", "_messages", "_run", "_tries", "reservation")
 
     def __init__(
-        self, run: RunContext, agent: Agent, choices: Sequence[Choice], messages: Sequence[Message]
+        self,
+        run: RunContext,
+        agent: Agent,
+        choices: Sequence[Choice],
+        messages: Sequence[Message],
+        after_overflow: Renew | None,
     ) -> None:
         self._run = run
+        self._after_overflow = after_overflow
         self._agent = agent
         self._messages = messages
         self.reservation: Reservation = []
@@ -155,7 +165,7 @@ class _Call:
         is_counted = choice.gate.throttle.counts_tokens or self._run.services.ledger.has_cap
         if is_counted and not this.caller.characters:
             characters = _characters(self._agent, self._messages)
-            this.caller.characters = min(characters, choice.max_size or characters)
+            this.caller.characters = int(min(characters, learnt_room(self._run, self._agent, choice)))
             this.caller.max_output = self._agent.max_tokens or choice.info.max_tokens or _USUAL_MAX_TOKENS
 
     async def _wait_at_home(self, this: Try) -> Ticket | None:
@@ -191,6 +201,7 @@ class _Call:
         choice = this.choice
         model = choice.info.name
         cost = None
+        request = None
         async with run.listeners.delivering():  # Slow listeners catch up at its end, with the gate free.
             try:
                 request = self._request(choice)
@@ -206,6 +217,7 @@ class _Call:
             else:
                 choice.gate.succeed(ticket, outcome)
                 choice.answered_at = ticket.flight.at
+                confirm_room(choice)
                 cost = _count(run, model, request, outcome)
                 keep(Paid(outcome, model, cost))
             finally:
@@ -213,7 +225,7 @@ class _Call:
         await run.listeners.model_call_ended(model, ticket.flight.at, outcome, cost)
         if isinstance(outcome, Reply):
             return True
-        if not _send_less(choice, self._request(choice), outcome):
+        if not (request and await self._send_less(this, request, outcome)):
             await self._after_failure(this, outcome)
         return False
 
@@ -222,9 +234,20 @@ class _Call:
         if choice.stateless:
             messages = [attrs.evolve(each, state=None) if each.state else each for each in messages]
         request = request_for(self._agent, choice.info, messages, first=not self._run.record.run.iterations)
-        if choice.max_size:
-            return attrs.evolve(request, messages=trim(request.messages, choice.max_size))
-        return request
+        return within_room(self._run, self._agent, choice, request)
+
+    async def _send_less(self, this: Try, request: Request, error: ProviderError) -> bool:
+        """Arrange to, where that is the cure and there is less to send."""
+        choice = this.choice
+        if error.kind == "stale_state" and not choice.stateless:
+            choice.stateless = True
+            return True
+        if error.kind != "overflow" or not shrink(self._run, self._agent, choice, request):
+            return False
+        if self._after_overflow:
+            self._messages = await self._after_overflow()
+        this.caller.characters = 0
+        return True
 
     async def _after_failure(self, this: Try, error: ProviderError) -> None:
         """Set the time of the next attempt at this model, or give the model up."""
@@ -277,10 +300,8 @@ def _is_off_the_clock(this: Try) -> bool:
 
 def _characters(agent: Agent, messages: Sequence[Message]) -> int:
     """Roughly how much a model would read."""
-    tools = sum(len(tool.description) + len(dumps(tool.parameters)) for tool in agent.tools)
     instructions = len(agent.instructions) if isinstance(agent.instructions, str) else 0
-    attachments = sum(len(message.attachments) for message in messages)
-    return size(messages) + instructions + tools + attachments * _ATTACHMENT
+    return size(messages) + instructions + size_of_tools(agent.tools)
 
 
 @interruptible
@@ -317,18 +338,6 @@ def _count(run: RunContext, model: str, request: Request, reply: Reply) -> float
     if not usage.total_tokens and ledger.has_cap:  # A budget must hold for a server that reports no usage.
         usage = Usage(size(request.messages) // 4, size([reply.message]) // 4)
     return ledger.count_step(trio.current_time(), model, usage, run.rank.group)
-
-
-def _send_less(choice: Choice, request: Request, error: ProviderError) -> bool:
-    """Arrange to, where that is the cure and there is less to send."""
-    if error.kind == "stale_state" and not choice.stateless:
-        choice.stateless = True
-        return True
-    if error.kind == "overflow":
-        sent = size(request.messages)
-        choice.max_size = min(sent, choice.max_size or sent) * 2 // 3
-        return size(trim(request.messages, choice.max_size)) < sent * 0.97
-    return False
 
 
 def _is_patient(run: RunContext) -> bool:

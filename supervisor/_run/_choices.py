@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from msgspec import Struct
 
@@ -24,7 +24,9 @@ class Choice(Struct, eq=False):
     answered_at: float = -math.inf
     shunned_until: float = -math.inf
     max_size: int | None = None
-    """The characters that a request is trimmed to, once one has overflowed."""
+    """The size that a request is trimmed to, once one has overflowed."""
+    lesson: tuple[Hashable, int] | None = None
+    """What that overflow teaches the gate's `rooms`, once a smaller request has been answered."""
     stateless: bool = False
     """Whether the vendor has refused the conversation's reasoning state."""
 

@@ -57,15 +57,15 @@ def shrink(run: RunContext, agent: Agent, choice: Choice, refused: Request) -> b
     room = min(sent, (choice.max_size or math.inf) - tools) * 2 // 3
     choice.max_size = max(tools + int(room), 1)
     has_files = any(message.attachments for message in refused.messages)
-    choice.lesson_for = run.id if has_files else _settings_of(agent)
+    choice.lesson = run.id if has_files else _settings_of(agent), tools + sent * 2 // 3
     return size(trim(refused.messages, int(room), _pinned(run))) < sent * 0.97
 
 
 def confirm_room(choice: Choice) -> None:
     """A request has been answered, so what the last refusal taught is true."""
-    if choice.lesson_for is not None and choice.max_size:
-        choice.gate.rooms.learn(choice.lesson_for, choice.max_size)
-        choice.lesson_for = None
+    if choice.lesson:
+        choice.gate.rooms.learn(*choice.lesson)
+        choice.lesson = None
 
 
 def _settings_of(agent: Agent) -> Hashable:
