@@ -89,7 +89,10 @@ async def converse(
             open_supervisor(journal=journal, **setup.options) as supervisor,
         ):
             on_chunk = printer.chunk if printer.streams else None
-            session = await supervisor.create(agent, id=id, on_chunk=on_chunk, on_tool_progress=printer.tool)
+            accepted_only = True if on_chunk and setup.review else None  # A terminal cannot take text back.
+            session = await supervisor.create(
+                agent, id=id, on_chunk=on_chunk, on_tool_progress=printer.tool, accepted_only=accepted_only
+            )
             session_id = session.id
             if journal and not session.conversation:
                 say(f"New session: {session.id}")

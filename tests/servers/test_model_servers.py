@@ -19,6 +19,7 @@ from creche.agents import (
     provider_for,
 )
 from creche.agents.toolbox import calculator
+from creche.supervisor import Summarize, events, open_supervisor
 
 pytestmark = [pytest.mark.servers, pytest.mark.timeout(900)]  # The first test downloads the model.
 
@@ -114,6 +115,28 @@ async def test_the_local_model_needs_no_examples_from_its_user(streamed):
 @streamed_and_not
 async def test_text_react_over_the_local_model(streamed):
     await round_trip(TextReAct("local"), history(), streamed)
+
+
+async def test_the_local_model_summarises_its_own_chat():
+    ended = []
+    agent = Agent("local", instructions="Answer in one short sentence.")
+    history = [Message("user", "Hello, I need help to plan a trip.")]
+    for fact in (
+        "I am going to Lisbon.",
+        "I leave on Friday.",
+        "My dog is called Rex.",
+        "I go by train.",
+    ) * 3:
+        history += [Message("assistant", "I see. Please tell me more about it."), Message("user", fact)]
+    history += [Message("assistant", "I see."), Message("user", "Which city am I going to?")]
+    async with open_supervisor(compact=Summarize(at_tokens=200), on_event=ended.append) as supervisor:
+        result = (await supervisor.run(agent, history)).raise_for_status()
+    summary, _ = (event.reply for event in ended if isinstance(event, events.ModelCallEnded))
+    _, sent = (event.request for event in ended if isinstance(event, events.ModelCallStarted))
+    assert "Lisbon" in summary.message.content
+    assert any(summary.message.content.strip() in message.content for message in sent.messages)
+    assert len(sent.messages) < len(history) / 2
+    assert result.conversation[:-1] == history
 
 
 async def test_the_demo_gets_its_tasks_right():

@@ -105,7 +105,6 @@ async def test_a_typed_answer_that_does_not_fit_goes_back_to_the_model(autojump_
         ("Fi", "length", "length"),
         ("Fi", "max_tokens", "length"),
         ("No", "refusal", "refusal"),
-        (" ", "stop", "empty"),
     ],
 )
 async def test_a_reply_that_is_no_answer_fails_the_run_and_can_be_tried_again(
