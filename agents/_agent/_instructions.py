@@ -1,12 +1,11 @@
 """Instructions that a hook writes for each session."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
-from .._base import ConfigError, Hook, call_hook, host_loop, in_asyncio
+from .._base import ConfigError, Hook, call_hook, hook_host
 
 
 @attrs.frozen(kw_only=True)
@@ -20,9 +19,8 @@ class SessionContext:
 
 
 async def write_instructions(hook: Hook[SessionContext, str], context: SessionContext) -> str:
-    """Call the hook, on the host's loop if there is one. Raises `ConfigError` unless it gives text."""
-    ask = functools.partial(call_hook, hook, context)
-    text: object = await (in_asyncio(ask) if host_loop.get() else ask())
+    """Call the hook, where a pool would call its own. Raises `ConfigError` unless it gives text."""
+    text: object = await call_hook(hook_host.get()(hook), context)
     if not isinstance(text, str):
         raise ConfigError(f"the instructions hook must return a string, not {type(text).__name__}")
     return text

@@ -4,7 +4,7 @@ from ._allowance import Allowance
 from ._asyncio import host_loop, in_asyncio
 from ._checks import check_number, check_type, number, suggest
 from ._errors import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout, describe
-from ._hooks import Hook, begin_hook, call_hook
+from ._hooks import Hook, begin_hook, call_hook, hook_host
 from ._interrupts import interruptible, protected, protected_block
 from ._json import (
     MAX_DEPTH,
@@ -54,6 +54,7 @@ __all__ = [
     "digest",
     "dumps",
     "first_leaf",
+    "hook_host",
     "host_loop",
     "in_asyncio",
     "in_thread",

@@ -1,5 +1,6 @@
 """Hooks: users' functions of one argument, written with `def` or with `async def`."""
 
+import contextvars
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,9 @@ _A = TypeVar("_A")
 _R = TypeVar("_R")
 
 Hook = Callable[[_A], _R | Awaitable[_R]]
+
+hook_host = contextvars.ContextVar[Callable[[Any], Any]]("creche.hook_host", default=lambda hook: hook)
+"""Wraps a hook that an agent brings with it, so that it runs where the host runs the other hooks."""
 
 
 @interruptible

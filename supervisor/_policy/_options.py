@@ -189,7 +189,7 @@ OPTIONS = {
             restricts=True,
             elsewhere="name some of the agent's tools, or register an agent that has those tools",
         ),
-        Option("instructions", "agent", takes_hooks=True),
+        Option("instructions", "agent"),  # A hook here becomes the agent's, which finds its own host.
         Option("temperature", "agent"),
         Option("max_tokens", "agent"),
         Option("tool_choice", "agent", restricts=True),

@@ -21,11 +21,11 @@ import outcome
 import trio
 
 from ...agents import ConfigError
-from ...agents._base import Hook, call_hook, first_leaf, host_loop, open_plain_nursery
+from ...agents._base import Hook, call_hook, first_leaf, hook_host, host_loop, open_plain_nursery
 from .._errors import Closed
 from .._fleet import Supervisor, open_supervisor
 from .._policy import given
-from ._host import hosted_supervisor_options
+from ._host import hosted, hosted_supervisor_options
 
 if TYPE_CHECKING:
     import asyncio
@@ -79,8 +79,7 @@ class Bridge:
         scope, context = trio.CancelScope(), contextvars.copy_context()
 
         async def call() -> None:
-            _inside.set(self)
-            host_loop.set(self.loop)
+            self._mark_task()
             answer = await _answer(function, scope)
             try:
                 await call_hook(deliver, answer)
@@ -161,7 +160,14 @@ class Bridge:
             atexit.unregister(self._at_exit)
         return self.ended.set_result(None)
 
+    def _mark_task(self) -> None:
+        """Tell this task, and the sessions that it starts, where the user's code is to run."""
+        _inside.set(self)
+        host_loop.set(self.loop)
+        hook_host.set(lambda hook: hosted(hook, self.loop))
+
     async def _serve(self) -> None:
+        self._mark_task()  # The sessions of `agents=` begin with no call.
         self._token = trio.lowlevel.current_trio_token()
         async with open_plain_nursery() as self.nursery:
             async with self.held:

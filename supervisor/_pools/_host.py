@@ -14,12 +14,12 @@ _OF_THE_SUPERVISOR = ("permission", "on_event")
 
 def hosted_supervisor_options(options: Mapping[str, Any], loop: object) -> dict[str, Any]:
     """As `hosted_options`. A supervisor's `deps` is a hook, where a job's is any object."""
-    return hosted_options(options, loop) | {"deps": _hosted(options["deps"], loop)}
+    return hosted_options(options, loop) | {"deps": hosted(options["deps"], loop)}
 
 
 def hosted_options(options: Mapping[str, Any], loop: object) -> dict[str, Any]:
     """The same options, for a host that has this asyncio `loop`, or none."""
-    return {name: _hosted(value, loop) if _takes_hooks(name) else value for name, value in options.items()}
+    return {name: hosted(value, loop) if _takes_hooks(name) else value for name, value in options.items()}
 
 
 def hosted_job(job: Any, loop: object) -> Any:
@@ -32,9 +32,9 @@ def _takes_hooks(name: str) -> bool:
     return name in _OF_THE_SUPERVISOR or (name in OPTIONS and OPTIONS[name].takes_hooks)
 
 
-def _hosted(hook: Any, loop: object) -> Any:
+def hosted(hook: Any, loop: object) -> Any:
     if isinstance(hook, (list, tuple)):
-        return [_hosted(each, loop) for each in hook]  # pyright: ignore[reportUnknownVariableType]
+        return [hosted(each, loop) for each in hook]  # pyright: ignore[reportUnknownVariableType]
     if not callable(hook) or _never_blocks(hook):  # The supervisor refuses what is no hook.
         return hook
     if loop:

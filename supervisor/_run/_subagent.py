@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ...agents import Agent, ConfigError, Message, Tool, ToolError
 from ...agents._agent import failure, text_instructions_of
+from ...agents._base import describe
 from .._errors import CannotResume, JournalError, SessionBusy
 from .._policy import RunRequest
 from .._record import OpenCall, Result, RunError
@@ -61,6 +62,9 @@ async def delegate(run: RunContext, call: OpenCall, to: Delegate, task: str) -> 
         return call.call.result(result.conversation[-1].content)
     if result.status == "waiting" or result.reason in ("budget", "suspended", "journal"):
         return e.Ended(result.status, result.reason, str(result.error) if result.error else None)
+    if isinstance(result.error, AssertionError):  # A user's test must not pass over it.
+        run.error = result.error
+        return e.Ended("failed", "crash", describe(result.error))
     if result.reason in _OF_THE_ENDPOINT and _shares_its_only_model(run, to.agent):
         # The parent would fail too, and once resumed would hand the task to a new child, to be done again.
         run.error = result.error

@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from ...agents import Message, ToolContext, ToolError, ToolTimeout, Wait
-from ...agents._agent import TOOL_FAILURES, failure, in_lanes
+from ...agents._agent import TOOL_FAILURES, failure, in_lanes, tools_of
 from ...agents._base import dumps, protected
 from ...agents._core import invoke_for
 from .._log import trace, warn
@@ -30,10 +30,13 @@ async def run_tools(run: RunContext) -> e.Ended | None:
     """
     record = run.record
     pauses: list[e.Ended] = []
+    held_back: list[Cleared] = []
 
     @protected
     async def run_one(cleared: Cleared) -> None:
-        if pause := await _run_call(run, cleared):
+        if _awaits_its_turn(run, cleared):
+            held_back.append(cleared)
+        elif pause := await _run_call(run, cleared):
             pauses.append(pause)
 
     cleared = await clear_calls(run)
@@ -46,9 +49,18 @@ async def run_tools(run: RunContext) -> e.Ended | None:
         return None
     if trouble := next((pause for pause in pauses if pause.status != "waiting"), None):
         return trouble
-    if awaiting_people(record):
+    if awaiting_people(record) or (held_back and not _awaits_its_turn(run, held_back[0])):
         return None
     return waiting_ending(record, await read_below(run.services.journal, record))
+
+
+def _awaits_its_turn(run: RunContext, cleared: Cleared) -> bool:
+    """Whether a sequential call follows one that has no result yet, since that one waits for something."""
+    if not cleared.tool.sequential:
+        return False
+    earlier = (each.call.name for each in run.record.unanswered() if each.position < cleared.call.position)
+    tools = tools_of(run.agent)
+    return any(name in tools and tools[name].sequential for name in earlier)
 
 
 async def _run_call(run: RunContext, cleared: Cleared) -> e.Ended | None:

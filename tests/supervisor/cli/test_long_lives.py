@@ -70,7 +70,7 @@ def test_a_mistake_in_either_is_named(creche):
     for line, complaint in {
         'review = "shop.py:prices"': "must be a review hook, not dict",
         "compact = 8000": "compact has the wrong type",
-        "compact = { tokens = 8000 }": "at_tokens",
+        "compact = { at_token = 8000 }": "did you mean 'at_tokens'?",
         "at_tokens = 8000": "move it under [compact]",
     }.items():
         creche.write("agent.toml", f'model = "openai-chat:m"\n{line}')

@@ -185,12 +185,13 @@ def test_under_asyncio_an_instructions_hook_runs_on_the_programs_loop():
         return threading.current_thread().name
 
     async def main():
-        async with AsyncioPool() as pool:
+        async with AsyncioPool(agents=[Agent(model, name="served", instructions=write)]) as pool:
+            await pool.sessions.result(await pool.sessions.submit("served", "Hi"))
             await pool.run(Agent(model, instructions=write), "Hi")
             await pool.run(Agent(model), "Hi", instructions=write)
 
     asyncio.run(main())
-    assert system_prompts(model) == [threading.current_thread().name] * 2
+    assert system_prompts(model) == [threading.current_thread().name] * 3
 
 
 @pytest.mark.parametrize("asks", [False, True])
