@@ -58,6 +58,22 @@ async def mapped(agent, work, record):
             record(result.index, answer(result))
 
 
+async def submitted(agent, work, record, *, one_by_one=False):
+    """The process that runs the jobs also submits them, and waits for their results."""
+
+    async def one(job, task_status=trio.TASK_STATUS_IGNORED):
+        id = await supervisor.sessions.submit(agent, work.prompt(job))
+        task_status.started()
+        record(job, answer(await supervisor.sessions.result(id)))
+
+    async with open_supervisor(agents=[agent], **options(work)) as supervisor, trio.open_nursery() as nursery:
+        for job in range(work.sessions):
+            if one_by_one:
+                await nursery.start(one, job)
+            else:
+                nursery.start_soon(one, job)
+
+
 async def streamed(agent, work, record):
     texts = [[] for _ in range(work.sessions)]
 
@@ -134,6 +150,8 @@ def prepare(work):
     ways = {
         "creche": (trio.run, streamed if work.chunks else together),
         "Supervisor.map": (trio.run, mapped),
+        "submit": (trio.run, submitted),
+        "submit in turn": (trio.run, functools.partial(submitted, one_by_one=True)),
         "lateness": (trio.run, lateness),
         "Pool.submit": (pool_submit,),
         "Pool.map": (pool_map,),

@@ -4,8 +4,10 @@ import concurrent.futures
 import dataclasses
 import itertools
 import json
+import statistics
 import subprocess
 import sys
+import tempfile
 
 from harness import HERE, Failed, measure
 from report import Section, chart, table
@@ -96,6 +98,74 @@ def scale(bench):
     return variations(bench, cases)
 
 
+def submitted(bench):
+    """Jobs that are submitted to a journal, beside `map`."""
+    cases = {
+        f"{bench.scaled(1000):,} sessions, `map` with a journal": {"who": "Supervisor.map"},
+        "`submit` and `result`, all at once": {"who": "submit"},
+        "The same, submitted one after another": {"who": "submit in turn"},
+    }
+    return variations(bench, {name: case | {"journal": True} for name, case in cases.items()})
+
+
+def printed_by(program, *words):
+    """What one of these programs prints, as JSON."""
+    done = subprocess.run([sys.executable, HERE / program, *map(str, words)], capture_output=True, text=True)
+    if done.returncode:
+        raise Failed(done.stderr)
+    return json.loads(done.stdout or "null")
+
+
+def waiting(bench):
+    """A supervisor's start, rest, wake-ups and pages, with a million sessions waiting."""
+    counts = (0, bench.scaled(1000), bench.scaled(1_000_000))
+    runs = {count: [] for count in counts}
+    with tempfile.TemporaryDirectory() as folder:
+        for count in counts:
+            printed_by("waiting.py", "fill", f"{folder}/{count}.db", count)
+        for count in counts * bench.rounds:
+            runs[count].append(printed_by("waiting.py", "serve", f"{folder}/{count}.db", bench.size))
+            if (listed := runs[count][-1]["waiting"]) != count:
+                raise Failed(f"of {count:,} sessions, {listed:,} were listed as waiting")
+
+    def row(name, figure, form=",.1f", of=statistics.median):
+        return name, *(format(of(map(figure, runs[count])), form) for count in counts)
+
+    def page(name, kind):
+        cells = (statistics.median(run["pages"][kind] for run in runs[count]) for count in counts[1:])
+        return f"CPU for a page of 100, {name} (ms)", "", *(f"{cell * 1000:,.1f}" for cell in cells)
+
+    rows = [
+        row("From opening to a first job's result (ms)", lambda run: run["start"] * 1000),
+        row("Peak memory (MB)", lambda run: run["memory"]),
+        row("Share of a core when idle", lambda run: run["idle"], ".2%"),
+        row("Signal to model call in one process, median (ms)", lambda run: run["local"][0] * 1000),
+        row("The worst (ms)", lambda run: run["local"][1] * 1000, of=max),
+        row("Signal to model call across two, median (ms)", lambda run: run["remote"][0] * 1000),
+        row("The worst (ms)", lambda run: run["remote"][1] * 1000, of=max),
+        page("the first", "first"),
+        page("from the middle", "middle"),
+        page("by status and agent, newest first", "filtered"),
+    ]
+    return Section(table(("Sessions waiting", *(f"{count:,}" for count in counts)), rows))
+
+
+def turns(bench):
+    """A conversation's 400th turn beside its 40th."""
+    early, late, around = bench.scaled(40), bench.scaled(400), bench.scaled(20)
+    rows = []
+    for name, has_journal in (("No journal", False), ("SQLite journal", True)):
+        with tempfile.TemporaryDirectory() as folder:
+            journals = ([f"{folder}/{number}.db"] * has_journal for number in range(bench.rounds))
+            runs = [printed_by("turns.py", late + around, *journal) for journal in journals]
+        first, last = (
+            statistics.median(time for run in runs for time in run[turn - around : turn + around])
+            for turn in (early, late)
+        )
+        rows.append((name, f"{first * 1e6:,.0f}", f"{last * 1e6:,.0f}", f"{last / first:.2f}"))
+    return Section(table(("CPU per turn (µs)", f"Turn {early}", f"Turn {late}", "Times"), rows))
+
+
 def workloads(bench):
     """`def` tools, many tools, large results and TLS."""
     cases = {
@@ -176,10 +246,7 @@ def images(bench):
     count, taken = bench.scaled(200), {"bytes": [], "creche": []}
     for _ in range(bench.rounds):
         for who, runs in taken.items():
-            done = subprocess.run([sys.executable, HERE / "image.py", who, str(count)], capture_output=True)
-            if done.returncode:
-                raise Failed(done.stderr.decode())
-            runs.append(json.loads(done.stdout))
+            runs.append(printed_by("image.py", who, count))
     bare, ours = (sorted(runs, key=lambda run: run["cpu"])[len(runs) // 2] for runs in taken.values())
     rows = [
         (name, f"{run['cpu']:,.0f}", times(run, bare), f"{run['kb']:,.0f}")
@@ -268,6 +335,9 @@ PARTS = {
     for part in (
         speed,
         scale,
+        submitted,
+        waiting,
+        turns,
         streaming,
         startup,
         workloads,

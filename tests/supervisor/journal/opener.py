@@ -1,4 +1,4 @@
-"""Another process that opens a journal, in the tests of files and migration: `opener.py STORY JOURNAL ...`."""
+"""The other process in the tests of files and migration: `opener.py STORY JOURNAL ...`."""
 
 import json
 import os
