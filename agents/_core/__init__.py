@@ -2,7 +2,7 @@
 
 from .._base import Allowance
 from .._schema import signature_of_schema
-from ._attachments import Attachment, derived
+from ._attachments import Attachment, derived, held_bytes
 from ._messages import (
     NO_USAGE,
     Message,
@@ -50,6 +50,7 @@ __all__ = [
     "check_reasoning",
     "derived",
     "encode_each",
+    "held_bytes",
     "info_of",
     "invoke_for",
     "needs_supervisor",

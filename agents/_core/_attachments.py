@@ -47,6 +47,12 @@ def _shared(data: bytes) -> _File:
     return file
 
 
+def held_bytes(digest: str) -> bytes | None:
+    """The file with this SHA-256, if some attachment in this process holds it."""
+    file = _by_digest.get(digest)
+    return file.data if file else None
+
+
 class _HoldsFile:
     """Room for the shared file, outside the fields that are compared and stored."""
 

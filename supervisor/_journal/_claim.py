@@ -15,7 +15,7 @@ from .._time import wall_time
 from ._interface import Letter
 from ._store import Claimed, Encoded, NewPost, Posted, Release, Write, Written, encode, mark_of
 
-_RELIST_AFTER = 2.0  # Seconds. A running session's usage in the index is renewed no more often.
+_RELIST_AFTER = 10.0  # Seconds. A running session's usage in the index is renewed no more often.
 _CHANGES_WHO_RUNS_IT = (e.Opened, e.Began, e.Resumed, e.HandedOff, e.Placed)
 
 

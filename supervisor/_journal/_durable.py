@@ -154,8 +154,9 @@ class DurableJournal:
     # For its claims, and for whoever opened it.
 
     def write_soon(self, claim: DurableClaim) -> trio.Event:
+        if not self._turn.writers:
+            self._idle.cancel()
         self._turn.writers[claim] = None
-        self._idle.cancel()
         return self._turn.done
 
     async def serve(self) -> None:

@@ -72,7 +72,9 @@ async def fill(journal, count):
         for table in ("sessions", "entries", "posts"):
             db.execute(f"CREATE TEMP TABLE one_of_{table} AS SELECT * FROM {table}")
             columns = [differing.get(name, name) for _, name, *_ in db.execute(f"PRAGMA table_info({table})")]
-            db.execute(f"INSERT INTO {table} SELECT {', '.join(columns)} FROM copies CROSS JOIN one_of_{table}")
+            db.execute(
+                f"INSERT INTO {table} SELECT {', '.join(columns)} FROM copies CROSS JOIN one_of_{table}"
+            )
         db.execute("COMMIT")
         db.execute("PRAGMA journal_mode = WAL")
 

@@ -5,6 +5,7 @@ Both storing and dropping lock a blob's row first, so none is dropped as it gain
 
 from collections.abc import Collection, Iterable
 
+from ....agents._core import held_bytes
 from ._database import Database, execute_in, insert
 from ._encoding import Files
 
@@ -22,7 +23,9 @@ def store_blobs(db: Database, files_of_sessions: Iterable[tuple[str, Files]]) ->
 
 
 def fetch_blob(db: Database, digest: str) -> bytes:
-    """Raises `ValueError` if it is missing."""
+    """One that this process holds already is not read again. Raises `ValueError` if it is missing."""
+    if data := held_bytes(digest):
+        return data
     for (data,) in db.execute("SELECT data FROM blobs WHERE digest = ?", [digest]):
         return data
     raise ValueError(f"its attachment {digest} is missing")

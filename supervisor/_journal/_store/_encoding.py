@@ -1,7 +1,8 @@
 """Entries as JSON. An attachment's bytes are kept apart, and its `data` in the JSON is their SHA-256."""
 
 import base64
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import attrs
@@ -17,8 +18,8 @@ Files = Mapping[str, bytes]
 decode: Callable[[str | bytes], e.Entry] = msgspec.json.Decoder(e.Entry).decode
 decode_post: Callable[[str], e.Post] = msgspec.json.Decoder(e.Post).decode
 
-_HOLDERS: tuple[type, ...] = (Message, tuple, list, e.Held)
-"""The types of the fields that may lead to an attachment."""
+_HOLDERS = ("message", "messages", "history", "result", "held")
+"""The fields of entries that lead to messages."""
 
 _T = TypeVar("_T")
 
@@ -58,20 +59,20 @@ def with_files(entry: _T, text: str, fetch: Callable[[str], bytes]) -> _T:
 
 
 def _with_each_file(value: Any, change: Callable[[Attachment], Attachment]) -> Any:
-    """Change the attachments that have bytes, in any message of an entry. With none, it is `value` itself."""
+    """An entry, or a part of one, with a change to each attachment that has bytes."""
     if isinstance(value, Message):
         if not value.attachments:
             return value
         attachments = [change(each) if each.data else each for each in value.attachments]
         return attrs.evolve(value, attachments=attachments)
-    kind: Any = value.__class__
-    is_struct = isinstance(value, msgspec.Struct)
-    parts: Sequence[Any] = msgspec.structs.astuple(value) if is_struct else value
-    changed: list[Any] = []
-    for index, part in enumerate(parts):
-        if part and isinstance(part, _HOLDERS) and (new := _with_each_file(part, change)) is not part:
-            changed = changed or list(parts)
-            changed[index] = new
-    if not changed:
-        return value
-    return kind(*changed) if is_struct else tuple(changed)
+    if type(value) in (tuple, list):
+        return tuple(_with_each_file(message, change) for message in value)
+    for name in _holders_in(getattr(value, "__struct_fields__", ())):
+        if part := getattr(value, name):
+            value = msgspec.structs.replace(value, **{name: _with_each_file(part, change)})
+    return value
+
+
+@functools.cache
+def _holders_in(fields: tuple[str, ...]) -> list[str]:
+    return [name for name in fields if name in _HOLDERS]

@@ -5,7 +5,6 @@ whichever process has written since, and needs only the entries that follow it.
 """
 
 import collections
-import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -71,12 +70,11 @@ class Records:
         """
         folded = {id: self._recall(id, incarnation) for id, incarnation in incarnations.items()}
         tails = self._tails(folded)
-        fetch = self._fetcher()
-        posts = self.untaken(folded, fetch)
+        posts = self.untaken(folded)
         loaded: dict[str, Loaded | JournalError] = {}
         for id, each in folded.items():
             its_posts = posts.get(id, ())
-            if error := self._fold(each, sorted(tails.get(id, ())), fetch):
+            if error := self._fold(each, sorted(tails.get(id, ()))):
                 loaded[id] = error
             elif isinstance(its_posts, JournalError):
                 loaded[id] = its_posts
@@ -102,40 +100,35 @@ class Records:
         """Whether a session cannot be read, or a subagent that it waits for cannot."""
         return None in self._trees({id: None}).values()
 
-    def untaken(
-        self, ids: Iterable[str], fetch: Callable[[str], bytes] | None = None
-    ) -> dict[str, list[Posted] | JournalError]:
+    def untaken(self, ids: Iterable[str]) -> dict[str, list[Posted] | JournalError]:
         """The posts of those sessions that have any, in the order that they were made."""
         sql = f"SELECT number, session, entry, {self._at} FROM posts WHERE taken = 0 AND session IN ({{}})"
-        fetch = fetch or self._fetcher()
         posts: dict[str, list[Posted]] = {}
         damaged: dict[str, JournalError] = {}
         for number, id, text, at in sorted(execute_in(self._db, sql, ids)):
-            try:
-                entry = with_files(decode_post(text), text, fetch)
-            except _UNREADABLE as error:
-                damaged[id] = self._damaged(id, "a post", error)
+            entry = self.read_post(id, text)
+            if isinstance(entry, JournalError):
+                damaged[id] = entry
             else:
                 posts.setdefault(id, []).append(Posted(number, entry, text, at))
         return {**posts, **damaged}
 
     def read_post(self, id: str, text: str) -> e.Post | JournalError:
         try:
-            return with_files(decode_post(text), text, self._fetcher())
+            return with_files(decode_post(text), text, self._fetch)
         except _UNREADABLE as error:
             return self._damaged(id, "a post", error)
 
     def history(self, id: str, after: int) -> list[Line]:
         """Raises `JournalError` if it is damaged."""
         sql = f"SELECT seq, entry, {self._at} FROM entries WHERE session = ? AND seq > ? ORDER BY seq"
-        fetch = self._fetcher()
         lines: list[Line] = []
         for number, (seq, text, at) in enumerate(self._db.execute(sql, (id, after)), max(after + 1, 0)):
             try:
-                lines.append(Line(number, at, _read_entry(number, seq, text, fetch)))
+                lines.append(Line(number, at, _read_entry(number, seq, text, self._fetch)))
             except _UNREADABLE as error:
                 raise self._damaged(id, f"entry {number}", error) from None
-        posts = self.untaken([id], fetch).get(id, [])
+        posts = self.untaken([id]).get(id, [])
         if isinstance(posts, JournalError):
             raise posts
         return lines + [Line(None, posted.at, posted.entry) for posted in posts]
@@ -183,11 +176,9 @@ class Records:
                 tails.setdefault(id, []).append((seq, text))
         return tails
 
-    def _fold(
-        self, folded: _Folded, tail: Iterable[tuple[int, str]], fetch: Callable[[str], bytes]
-    ) -> JournalError | None:
+    def _fold(self, folded: _Folded, tail: Iterable[tuple[int, str]]) -> JournalError | None:
         def fetch_and_count(digest: str) -> bytes:
-            data = fetch(digest)
+            data = self._fetch(digest)
             folded.size += len(data)
             return data
 
@@ -200,9 +191,8 @@ class Records:
             folded.size += len(text)
         return None
 
-    def _fetcher(self) -> Callable[[str], bytes]:
-        """It reads a blob once, however many of the sessions being loaded refer to it."""
-        return functools.cache(functools.partial(fetch_blob, self._db))
+    def _fetch(self, digest: str) -> bytes:
+        return fetch_blob(self._db, digest)
 
     def _damaged(self, id: str, where: str, error: Exception) -> JournalError:
         return JournalError(

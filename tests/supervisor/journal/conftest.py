@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import sqlite3
 import subprocess
 import sys
@@ -8,6 +9,10 @@ from pathlib import Path
 import pytest
 import trio
 from postgres import execute
+
+from creche.supervisor._journal._sqlite import SQLite
+
+FIRST_RELEASE = "911ec2d"
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])
@@ -32,9 +37,11 @@ def sql(journal):
 class Runner:
     """A real process that runs runner.py or opener.py."""
 
-    def __init__(self, program, *arguments):
+    def __init__(self, program, *arguments, env=None):
         command = [sys.executable, Path(__file__).with_name(program), *map(str, arguments)]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
+        )
 
     async def report(self):
         """The next thing that it reports."""
@@ -49,9 +56,9 @@ class Runner:
         self.process.communicate()
 
 
-def starter(program):
+def starter(program, env=None):
     def start(*arguments):
-        runners.append(Runner(program, *arguments))
+        runners.append(Runner(program, *arguments, env=env))
         return runners[-1]
 
     runners = []
@@ -69,3 +76,34 @@ def start_runner():
 @pytest.fixture
 def start_opener():
     yield from starter("opener.py")
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    """A folder from which Python imports the release that wrote format 1."""
+    words = ["git", "archive", "--prefix=creche/", FIRST_RELEASE, "agents", "supervisor"]
+    archive = subprocess.run(words, cwd=Path(__file__).parents[3], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout lacks the first release's history")
+    folder = tmp_path_factory.mktemp("first_release")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture
+def start_old_runner(first_release):
+    yield from starter("runner.py", os.environ | {"PYTHONPATH": str(first_release)})
+
+
+@pytest.fixture
+def rows_read(monkeypatch):
+    """A list of how many rows each of SQLite's statements has given, from now on."""
+
+    def counted(self, sql, values=()):
+        rows = execute(self, sql, values)
+        counts.append(len(rows))
+        return rows
+
+    counts, execute = [], SQLite.execute
+    monkeypatch.setattr(SQLite, "execute", counted)
+    return counts

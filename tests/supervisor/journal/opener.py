@@ -6,25 +6,26 @@ import pwd
 import resource
 import signal
 import sys
+import threading
 
 import structlog
 import trio
+from click.testing import CliRunner
 
-from creche.agents import Message
-from creche.supervisor import JournalError, SessionBusy
-from creche.supervisor._journal import Filter, _durable, _sqlite, open_journal  # noqa: F401
+from creche.agents import Agent
+from creche.agents.testing import ScriptedModel, call
+from creche.supervisor import JournalError, Pool, SessionBusy, open_sessions
+from creche.supervisor._cli import creche
 from creche.supervisor._journal._store import _migration
-from creche.supervisor._record import entries as e
 
 
 def report(**facts):
     print(json.dumps(facts), flush=True)
 
 
-async def listed(journal, **options):
-    async with open_journal(journal, **options) as opened:
-        infos = await opened.list(Filter(), after=None, limit=100)
-        return {info.id: info.status for info in infos}
+async def listed(journal):
+    async with open_sessions(journal) as sessions:
+        return {info.id: info.status for info in await sessions.list()}
 
 
 def die_while_migrating(journal):
@@ -46,44 +47,60 @@ def migrate_with_room(journal, room):
         report(error=str(error))
 
 
-def read_as_nobody(journal):
-    """Root may write to any file, whatever its mode."""
+def printed_by_commands(journal):
+    printed = {}
+    for words in (["ls"], ["show", "completed"], ["export", "completed"]):
+        result = CliRunner().invoke(creche, [*words, "--journal", journal], catch_exceptions=False)
+        printed[words[0]] = result.output
+    return printed
 
+
+def read_by_commands(journal):
+    report(**printed_by_commands(journal))
+
+
+def read_as_nobody(journal, other):
+    """Root may write to any file, whatever its mode. Reading the `other` journal first imports all."""
+    printed_by_commands(other)
+    if os.getuid() == 0:
+        os.setuid(pwd.getpwnam("nobody").pw_uid)
+    read_by_commands(journal)
+
+
+def submit_and_die(journal):
     async def main():
-        await trio.to_thread.run_sync(os.getpid)  # All is imported while it can still be read.
-        if os.getuid() == 0:
-            os.setuid(pwd.getpwnam("nobody").pw_uid)
-        report(listed=await listed(journal, read_only=True))
+        async with open_sessions(journal) as sessions:
+            await sessions.submit("clerk", "Pay")
+            os.kill(os.getpid(), signal.SIGKILL)
 
     trio.run(main)
 
 
 def fork_and_hold(journal):
-    """Claim `order` and fork. Once a line of input comes, the child tries to claim it too."""
+    """Fork while `order` is inside a charge. For each line of input, the child tries to run it too."""
 
-    async def child():
-        async with open_journal(journal) as opened:
+    async def charge() -> str:
+        entered.set()
+        await trio.sleep_forever()
+
+    def reply(request):
+        return request.messages[-1].content if len(request.messages) > 1 else call("charge")
+
+    entered = threading.Event()
+    agent = Agent(ScriptedModel(reply), tools=[charge])
+    with Pool(journal=journal) as pool:
+        pool.submit(agent, "Pay", id="order")
+        entered.wait()
+        if os.fork():
+            signal.pause()
+        with Pool(journal=journal) as own:
+            report(forked=True)
             while sys.stdin.readline():
                 try:
-                    report(was_abandoned=(await opened.claim("order")).was_abandoned)
+                    report(output=own.submit(agent, id="order").result().output)
                 except SessionBusy:
                     report(busy=True)
-
-    def fork():
-        if os.fork() == 0:
-            report(forked=True)
-            trio.run(child)
-            os._exit(0)
-
-    async def parent():
-        async with open_journal(journal) as opened:
-            claim = await opened.claim("order")
-            claim.add(e.Opened("clerk", "token", messages=(Message("user", "Pay"),)))
-            await claim.flush()
-            await trio.to_thread.run_sync(fork)
-            await trio.sleep_forever()
-
-    trio.run(parent)
+        os._exit(0)
 
 
 if __name__ == "__main__":

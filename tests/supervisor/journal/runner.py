@@ -14,7 +14,7 @@ import trio
 
 from creche.agents import Agent, Message, ToolContext, tool
 from creche.agents.testing import ScriptedModel, call
-from creche.supervisor import Rules, open_supervisor, subagent
+from creche.supervisor import JournalError, Rules, open_supervisor, subagent
 
 
 def report(**facts):
@@ -54,6 +54,31 @@ async def join(journal, name):
     await hold(ready=True)
     async with open_supervisor(journal=journal) as supervisor:
         report(status=(await supervisor.run(Agent(ScriptedModel(["Hello"])), "Hi", id=name)).status)
+
+
+async def linger(journal):
+    """Hold with the journal open, and then try each kind of write, and opening it again."""
+
+    async def error_of(function, *arguments):
+        try:
+            await function(*arguments)
+        except JournalError as error:
+            return str(error)
+
+    async def reopen():
+        async with open_supervisor(journal=journal):
+            pass
+
+    agent = Agent(ScriptedModel(["Hello"]))
+    async with open_supervisor(journal=journal) as supervisor:
+        session = await supervisor.create(agent, id="chat")
+        await hold(ready=True)
+        report(
+            send=await error_of(session.send, "Hi"),
+            run=await error_of(supervisor.run, agent, "Hi"),
+            forget=await error_of(supervisor.forget, "order"),
+            reopen=await error_of(reopen),
+        )
 
 
 async def fill(journal, room):

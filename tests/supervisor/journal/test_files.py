@@ -12,7 +12,9 @@ import pytest
 import structlog
 import trio
 
-from creche.agents import Attachment, Message
+from creche.agents import Agent, Attachment, Message
+from creche.agents.testing import ScriptedModel, call
+from creche.supervisor import open_sessions, open_supervisor, subagent
 from creche.supervisor._errors import NoJournal
 from creche.supervisor._journal import open_journal
 from creche.supervisor._record import entries as e
@@ -24,36 +26,64 @@ def job(text="Pay", **fields):
     return e.Opened("clerk", "token", {"note": text[:200]}, messages=(Message("user", text, **fields),))
 
 
-async def warnings_on_opening(journal):
+async def warnings_on_opening(journal, **options):
     with structlog.testing.capture_logs() as logs:
-        async with open_journal(journal):
+        async with open_sessions(journal, **options):
             return [each["event"] for each in logs]
 
 
 @only_sqlite
-async def test_a_copy_without_its_log_is_warned_of_and_a_whole_one_is_not(journal, start_runner, tmp_path):
-    runner = start_runner("pay", journal)
-    await runner.report()
-    runner.kill()
+@pytest.mark.parametrize("killed", ["in a tool", "after a submit"])
+async def test_a_copy_without_its_log_is_warned_of_and_a_whole_one_is_not(
+    journal, start_runner, start_opener, tmp_path, killed
+):
+    if killed == "in a tool":
+        runner = start_runner("pay", journal)
+        await runner.report()
+        runner.kill()
+    else:
+        start_opener("submit_and_die", journal).process.wait()
     torn, whole, closed = (tmp_path / f"{name}.db" for name in ("torn", "whole", "closed"))
     shutil.copy(journal, torn)
     shutil.copy(journal, whole)
     shutil.copy(f"{journal}-wal", f"{whole}-wal")
+    assert await warnings_on_opening(torn, read_only=True) == ["journal.log_missing"]
     assert await warnings_on_opening(torn) == ["journal.log_missing"]
     assert await warnings_on_opening(whole) == await warnings_on_opening(journal) == []
     assert await warnings_on_opening(shutil.copy(journal, closed)) == []
 
 
+async def secrets_in(folder):
+    """It reads in another process, which drops no lock of this one."""
+    read = await trio.run_process(["cat", *folder.iterdir()], capture_stdout=True, check=False)
+    return set(re.findall(rb"secret \d+ ", read.stdout))
+
+
 async def secrets_left_in(folder, after):
-    """Waits for as long as erasing may take. It reads in another process, which drops no lock of this one."""
-    with trio.move_on_after(after):
-        while True:
-            read = await trio.run_process(["cat", *folder.iterdir()], capture_stdout=True, check=False)
-            left = set(re.findall(rb"secret \d+ ", read.stdout))
-            if not left:
-                break
-            await trio.sleep(0.2)
+    """Those that are still there `after` some seconds."""
+    deadline = trio.current_time() + after
+    while (left := await secrets_in(folder)) and trio.current_time() < deadline:
+        await trio.sleep(0.2)
     return left
+
+
+@only_sqlite
+async def test_no_file_holds_any_part_of_a_forgotten_session_while_its_supervisor_is_open(journal, tmp_path):
+    async def note(text: str) -> Attachment:
+        return Attachment(b"secret 1 ", "text/plain", name="secret 2 ")
+
+    aide = Agent(ScriptedModel([call("note", text="secret 3 "), "secret 4 "]), tools=[note])
+    script = [call("aide", task="secret 5 "), call("note", text="secret 6 ")]
+    agent = Agent(ScriptedModel(script), tools=[note, subagent(aide, name="aide")], name="secret 7 ")
+    async with open_supervisor(journal=journal) as supervisor:
+        await supervisor.run(
+            agent, "secret 8 ", id="secret 9 !", metadata={"a": "secret 10 "}, group="secret 11 "
+        )
+        await supervisor.sessions.send("secret 9 !", "secret 12 ", key="secret 13 ")
+        await supervisor.sessions.signal("secret 9 !", "secret 14 ", "secret 15 ")
+        assert len(await secrets_in(tmp_path)) == 15
+        await supervisor.forget("secret 9 !")
+        assert await secrets_left_in(tmp_path, after=20) == set()
 
 
 @only_sqlite
@@ -102,16 +132,18 @@ async def test_erasing_waits_for_a_reader_and_is_done_when_the_journal_closes(jo
 
 
 @pytest.mark.parametrize("format", [1, 2])
-async def test_a_closed_journal_is_read_where_nothing_can_be_written(start_opener, format):
+async def test_a_closed_journal_is_read_where_nothing_can_be_written(start_opener, format, tmp_path):
     with tempfile.TemporaryDirectory() as name:  # Another user can reach this one.
         folder = Path(name)
         journal = shutil.copyfile(Path(__file__).with_name("format_1.db"), folder / "runs.db")
         if format == 2:
             await warnings_on_opening(journal)
+        other = shutil.copy(journal, tmp_path)
         journal.chmod(0o444)
         folder.chmod(0o555)
-        listed = (await start_opener("read_as_nobody", journal).report())["listed"]
-        assert (listed["completed"], listed["killed"]) == ("completed", "suspended")
+        printed = await start_opener("read_as_nobody", journal, other).report()
+        assert re.search(r"killed .*suspended", printed["ls"])
+        assert all("Welcome" in printed[command] for command in ("show", "export"))
         assert list(folder.iterdir()) == [journal]
 
 
@@ -121,13 +153,13 @@ async def test_a_reader_makes_no_journal_and_leaves_no_file(journal, tmp_path):
         async with open_journal(journal, read_only=True):
             pass
     await warnings_on_opening(journal)
-    before = Path(journal).read_bytes()  # noqa: ASYNC240
+    before = Path(journal).read_bytes()
     async with open_journal(journal, read_only=True) as reader:
         assert await reader.counts() == {}
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
 
 
-async def test_a_forked_child_sees_its_parent_alive_and_then_dead(journal, start_opener):
+async def test_a_forked_child_takes_a_session_over_once_its_parent_is_dead(journal, start_opener):
     parent = start_opener("fork_and_hold", journal)
     assert await parent.report() == {"forked": True}
     parent.proceed()
@@ -139,4 +171,4 @@ async def test_a_forked_child_sees_its_parent_alive_and_then_dead(journal, start
         if "busy" not in (answer := await parent.report()):
             break
         await trio.sleep(0.02)
-    assert answer == {"was_abandoned": True}
+    assert "outcome is unknown" in answer["output"]

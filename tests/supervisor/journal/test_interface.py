@@ -282,6 +282,22 @@ async def test_a_dead_runners_sessions_are_suspended_due_and_known_as_abandoned(
         assert not (await ours.claim(id)).was_abandoned
 
 
+@pytest.mark.parametrize(("damaged", "left"), [("root", []), ("token:1", []), ("token:0", ["root"])])
+async def test_a_session_is_due_no_more_once_it_or_an_open_subagent_is_found_damaged(
+    ours, sql, damaged, left
+):
+    child = e.Opened("aide", "t", parent="root", root="root", messages=(Message("user", "Go"),))
+    done = ASKS, e.Started(0, delegated=True), e.Answered(0, CALL.result("Done"))
+    for id in ("token:0", "token:1"):
+        await run(ours, id, child, ANSWERS)
+    await run(ours, "root", job(), *done, ASKS, e.Started(1, delegated=True), ended=e.AWAITING_APPROVAL)
+    sql(f"UPDATE entries SET entry = 'oops' WHERE session = '{damaged}' AND seq = 1")
+    assert await due(ours) == ["root"]
+    with pytest.raises(JournalError, match="damaged"):
+        await ours.read(damaged)
+    assert await due(ours) == left
+
+
 async def test_a_runner_that_is_replaced_can_write_nothing(ours, theirs):
     old = await theirs.claim("a")
     old.add(job())

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import trio
 
-from creche.agents import Message
-from creche.supervisor import JournalError
+from creche.agents import Agent, Message
+from creche.agents.testing import ScriptedModel
+from creche.supervisor import JournalError, open_sessions, open_supervisor
 from creche.supervisor._journal import Filter, open_journal
 from creche.supervisor._record import entries as e
 
@@ -181,6 +182,33 @@ async def test_it_is_refused_while_an_old_runner_lives(journal, old_rows, format
         assert format_of() == 2
 
 
+async def test_the_first_release_keeps_its_journal_while_it_runs_and_is_stopped_afterwards(
+    journal, start_old_runner, old_rows, format_of
+):
+    runner = start_old_runner("pay", journal)
+    await runner.report()
+    client = start_old_runner("linger", journal)
+    await client.report()
+    with pytest.raises(JournalError, match="older creche"):
+        async with open_sessions(journal):
+            pass
+    async with open_sessions(journal, read_only=True) as sessions:
+        assert (await sessions.counts(), format_of()) == ({"running": 1, "idle": 1}, 1)
+        runner.kill()
+        while "running" in await sessions.counts():  # A server takes a moment to see the death.
+            await trio.sleep(0.02)
+
+    agent = Agent(ScriptedModel(lambda request: request.messages[-1].content))
+    async with open_supervisor(journal=journal) as supervisor:
+        assert "outcome is unknown" in (await supervisor.run(agent, id="order")).output
+    before = old_rows("entries", "posts")
+    client.proceed()
+    errors = await client.report()
+    assert all(errors.values()), errors
+    assert "has format 2" in errors["reopen"]
+    assert old_rows("entries", "posts") == before
+
+
 async def test_what_an_old_process_asks_before_each_write_fails_afterwards(journal, sql):
     load(journal)
     first_of_every_write = "SELECT id, status, runner FROM sessions WHERE id IN ('paused') ORDER BY id"
@@ -209,6 +237,32 @@ async def test_a_full_disk_loses_nothing(journal, old_rows, format_of, start_ope
     assert "disk's free space" in (await start_opener("migrate_with_room", journal, 70_000).report())["error"]
     assert (format_of(), old_rows()) == (1, before)
     assert (await start_opener("migrate_with_room", journal, 10**7).report())["listed"]["paused"] == "failed"
+
+
+@pytest.mark.servers
+@pytest.mark.parametrize("journal", ["postgresql"], indirect=True)
+async def test_a_server_whose_disk_fills_loses_nothing(journal, sql, old_rows, format_of):
+    load(journal)
+    before = old_rows()
+    sql("""CREATE FUNCTION fail() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+        CREATE EVENT TRIGGER no_room ON ddl_command_end WHEN TAG IN ('CREATE INDEX')
+        EXECUTE FUNCTION fail()""")
+    with pytest.raises(JournalError, match="disk_full"):
+        async with open_sessions(journal):
+            pass
+    assert (format_of(), old_rows()) == (1, before)
+    sql("DROP EVENT TRIGGER no_room")
+    async with open_sessions(journal) as sessions:
+        assert (await sessions.get("paused")).status == "failed"
+
+
+async def test_commands_that_only_read_do_not_migrate(journal, old_rows, format_of, start_opener):
+    load(journal, "format_1.db")
+    before = old_rows()
+    printed = await start_opener("read_by_commands", journal).report()
+    assert "killed" in printed["ls"]
+    assert all("Welcome" in printed[command] for command in ("show", "export"))
+    assert (format_of(), old_rows()) == (1, before)
 
 
 async def test_many_that_open_it_at_once_migrate_it_once(journal):
