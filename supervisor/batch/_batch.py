@@ -5,6 +5,7 @@ rows that are left, and running them is an ordinary `map`. So a resumption is th
 """
 
 import contextlib
+import itertools
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
@@ -19,6 +20,7 @@ from ...agents._agent import fingerprint_of
 from ...agents._base import Hook, call_hook, check_number, open_plain_nursery
 from .. import Budget, Job, Result, Sessions, Supervisor, events, open_sessions
 from .._errors import NoJournal
+from ._attempts import PAGE, attempts_of
 from ._input import Input, Row
 from ._lost_ids import check_earlier_ids, would_repeat
 from ._money import Estimate, Sample, Spending, estimate_input
@@ -229,8 +231,10 @@ async def open_batch(
     batch = Batch(survey, os.fspath(output), os.fspath(journal or f"{os.fspath(output)}.journal"))
     journal_file = None if "://" in batch.journal else Path(batch.journal).expanduser()
     check_path(Path(output), rows, journal_file)
-    receipt = Receipt(Path(output), rows, survey.fingerprint)
-    if await _is_finished(batch, receipt):
+    receipt = Receipt(Path(output), journal_file, rows, survey.fingerprint) if journal_file else None
+    asks_for_more = sample is not None or set(survey.redo) - {"stale", "failed"}
+    if receipt and not asks_for_more and receipt.restore(survey.spending):
+        survey.progress.complete_all()
         yield batch
         return
     with contextlib.ExitStack() as stack:
@@ -246,10 +250,9 @@ async def open_batch(
             raise refusal
         yield batch
     is_complete = survey.progress.counts["completed"] == len(rows) and survey.stale == Stale()
-    if is_complete and not dry_run:
+    if receipt and is_complete and not dry_run:
         with contextlib.suppress(CrecheError):  # It is only a shortcut.
-            async with open_sessions(batch.journal, read_only=True) as sessions:
-                await receipt.write(sessions, survey.spending)
+            receipt.write(await _all_spending(batch))
 
 
 def _checked_redo(redo: str | Iterable[str], rows: Input) -> set[str]:
@@ -274,18 +277,14 @@ async def _open_if_there(journal: str, *, read_only: bool) -> AsyncGenerator[Ses
         yield sessions
 
 
-async def _is_finished(batch: Batch, receipt: Receipt) -> bool:
-    """Whether the receipt shows that there is nothing to run and nothing to write."""
-    survey = batch._survey
-    if survey.sample or set(survey.redo) - {"stale", "failed"} or not Path(batch.output).is_file():
-        return False
-    spending = Spending(survey.spending.budget)
-    async with _open_if_there(batch.journal, read_only=True) as sessions:
-        if sessions is None or not await receipt.holds(sessions, spending):
-            return False
-    survey.spending = spending
-    survey.progress.complete_all()
-    return True
+async def _all_spending(batch: Batch) -> Spending:
+    spending = Spending(batch.spending.budget)
+    async with open_sessions(batch.journal, read_only=True) as sessions:
+        ids = batch.rows.ids()
+        while page := list(itertools.islice(ids, PAGE)):
+            for info in itertools.chain(*await attempts_of(sessions, page)):
+                spending.add(info)
+    return spending
 
 
 async def _look(batch: Batch, sessions: Sessions | None) -> None:

@@ -26,7 +26,7 @@ class Spending:
         self.has_unpriced = False
         """Whether `cost` leaves out a model that has no price."""
         self._prices = Prices(budget.prices)
-        self._has_one_price = budget.prices.keys() == {"*"}
+        self._has_one_price = list(budget.prices) == ["*"]
 
     def price(self, model: str, usage: Usage) -> float | None:
         return self._prices.cost(model, usage)
@@ -44,6 +44,8 @@ class Spending:
         self.has_unpriced |= cost is None and spender.usage.total_tokens > 0
 
     def remainder(self) -> Budget:
+        if self.budget.name is not None:  # The journal keeps count of a named budget itself.
+            return self.budget
         tokens, cost = self.budget.tokens, self.budget.cost
         return attrs.evolve(
             self.budget,
