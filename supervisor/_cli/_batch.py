@@ -4,22 +4,26 @@ import contextlib
 import signal
 import sys
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any
 
 import attrs
 import structlog
 import trio
 
 from ...agents import Agent, ConfigError
+from ...agents._agent import fingerprint_of
 from ...agents._base import in_thread, open_plain_nursery, plain
 from .. import Result, Supervisor, events, open_supervisor
-from ..batch import GRACE, Batch, Input, Repeats, Row, Runner, open_batch
+from ..batch import GRACE, Batch, Input, Repeats, Row, Runner, open_batch, open_input
 from ._journals import write_status
 from ._process import BAD_USAGE, COMPLETED, watch_signals
 from ._progress import Snapshot, answer_of, why
+from ._receipt import Receipt
 from ._setup import Setup
-from ._summary import dry_run_report, exit_status, report
+from ._summary import dry_run_report, exit_status, finished_report, report
 from ._terminal import as_json, is_terminal, one_line, out, say
 from ._view import can_draw, open_view, progress_line
 
@@ -51,6 +55,9 @@ class BatchOptions:
         else:
             say(text)
 
+    def tell_end(self, lines: Iterable[str], snapshot: Snapshot, status: int, *, stale: int) -> None:
+        self.tell("\n".join(lines), "batch.ended", exit_status=status, stale=stale, **plain(snapshot))
+
 
 OnEvent = Callable[[events.Event], None]
 Opener = Callable[[Setup, BatchOptions, OnEvent], AbstractAsyncContextManager[tuple[Runner, Agent]]]
@@ -70,7 +77,44 @@ async def open_here(
         yield supervisor, agent
 
 
-async def run_batch(setup: Setup, rows: Input, options: BatchOptions, open_runner: Opener = open_here) -> int:
+async def run_file(
+    setup: Setup, input: str, reading: Mapping[str, Any], options: BatchOptions, open_runner: Opener
+) -> int:
+    """`reading` has the options of `open_input`. Returns the exit status."""
+    began = time.monotonic()
+    receipt = _receipt_for(setup, Path(input), reading, options)
+    if receipt and (snapshot := receipt.read()):
+        snapshot = attrs.evolve(snapshot, elapsed=time.monotonic() - began)
+        options.tell_end(finished_report(snapshot, options.output), snapshot, COMPLETED, stale=0)
+        return COMPLETED
+    with open_input(input, **reading) as rows:
+        return await run_batch(setup, rows, options, open_runner, receipt)
+
+
+def _receipt_for(
+    setup: Setup, input: Path, reading: Mapping[str, Any], options: BatchOptions
+) -> Receipt | None:
+    """`None` where more is asked than to finish the batch, or where a change could go unnoticed."""
+    asks_for_more = (
+        options.dry_run or options.sample or options.limit or set(options.redo) - {"stale", "failed"}
+    )
+    looks_elsewhere = setup.servers or reading["attach"] or "://" in options.journal
+    if asks_for_more or looks_elsewhere or str(input) == "-":
+        return None
+    settings = [reading, fingerprint_of(setup.agent), setup.tool_choice, setup.budget]
+    with contextlib.suppress(OSError):  # Opening the input explains it.
+        if input.is_file():
+            return Receipt(input, Path(options.output), Path(options.journal).expanduser(), settings)
+    return None
+
+
+async def run_batch(
+    setup: Setup,
+    rows: Input,
+    options: BatchOptions,
+    open_runner: Opener = open_here,
+    receipt: Receipt | None = None,
+) -> int:
     """Returns the exit status."""
     for note in rows.notes:
         options.tell(note)
@@ -88,7 +132,7 @@ async def run_batch(setup: Setup, rows: Input, options: BatchOptions, open_runne
     except ConfigError as error:
         if run is None or str(error) != run.batch.problem:
             raise  # Otherwise only the output failed, and the night's summary is still worth having.
-    return run.conclude()
+    return run.conclude(receipt)
 
 
 @contextlib.asynccontextmanager
@@ -162,7 +206,7 @@ class _Run:
                     await self.batch.run(runner, on_row=_print if self._options.prints else None)
             nursery.cancel_scope.cancel()
 
-    def conclude(self) -> int:
+    def conclude(self, receipt: Receipt | None) -> int:
         """Say what came of the batch, and return the exit status."""
         snapshot = self._snapshot()
         status = exit_status(snapshot.counts, interrupted=self._is_interrupted)
@@ -177,7 +221,11 @@ class _Run:
             interrupted=self._is_interrupted,
         )
         stale = self.batch.stale.other_agent + self.batch.stale.other_input
-        options.tell("\n".join(lines), "batch.ended", exit_status=status, stale=stale, **plain(snapshot))
+        options.tell_end(lines, snapshot, status, stale=stale)
+        rows = self.batch.rows
+        is_finished = status == COMPLETED and snapshot.counts["completed"] == len(rows)
+        if receipt and is_finished and not (stale or rows.skipped):
+            receipt.write(snapshot)
         return status
 
     def _snapshot(self) -> Snapshot:
@@ -194,6 +242,7 @@ class _Run:
             left=batch.progress.time_left(now),
             usage=spending.usage + fleet.usage if fleet else spending.usage,
             cost=cost if cost or spending.budget.prices or spending.budget.cost else None,
+            has_unpriced=spending.has_unpriced,
             max_tokens=spending.budget.tokens,
             max_cost=spending.budget.cost,
             statistics=fleet,

@@ -19,6 +19,8 @@ class Snapshot:
     left: float | None = None
     usage: Usage | None = None
     cost: float | None = None
+    has_unpriced: bool = False
+    """Whether `cost` leaves out a model that has no price."""
     max_tokens: int | None = None
     max_cost: float | None = None
     statistics: Statistics | None = None

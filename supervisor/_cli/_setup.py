@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
-from ...agents import Agent, ConfigError, Tool
+from ...agents import Agent, ConfigError, Tool, Usage
 from ...agents._agent import providers_of
 from ...agents._core import info_of
 from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Summarize
-from .._policy import PermissionHook, ReviewHook, for_model
+from .._policy import PermissionHook, Prices, ReviewHook
 from ._agent_file import agent_at, check_rules, hook_at, read_agent_file
 
 _BUDGET = re.compile(r"\$?(\d+\.?\d*|\.\d+)|(\d+\.?\d*) ?([km]?) ?(?:tokens?)?", re.IGNORECASE)
@@ -40,9 +40,14 @@ class Setup:
 
     def check_models(self) -> None:
         """Raises `ConfigError` if a model has no key, or no price under a cap on money."""
+        prices = Prices(self.budget.prices)
         for name in (info_of(provider).name for provider in providers_of(self.agent)):
-            if self.budget.cost is not None and for_model(self.budget.prices, name) is None:
-                raise ConfigError(f"the budget has no price for {name}; add it to [prices], or use --price")
+            if self.budget.cost is not None and prices.cost(name, Usage()) is None:
+                raise ConfigError(
+                    f"the budget has no price for {name}; add --price INPUT,OUTPUT for a million tokens, or "
+                    "[prices] in the agent file. `pip install 'creche[prices]'` has the vendors' prices. "
+                    "Or cap tokens, as in --budget '2M tokens'"
+                )
 
     @contextlib.asynccontextmanager
     async def open_tools(self) -> AsyncGenerator["Setup"]:
@@ -93,11 +98,6 @@ def load_setup(
         parts["permission"] = [hook_at(permission, Path())]
     caps, prices = parts.pop("budget", {}), parts.pop("prices", {})
     caps, prices = _caps(caps if budget is None else budget), prices if price is None else _prices(price)
-    if "cost" in caps and not prices:
-        raise ConfigError(
-            "a budget in money needs the model's price for a million tokens: add --price INPUT,OUTPUT "
-            "or [prices] in the agent file. Or cap tokens, as in --budget '2M tokens'"
-        )
     return Setup(**parts, budget=Budget(**caps, prices=prices))
 
 

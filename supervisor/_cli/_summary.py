@@ -47,6 +47,13 @@ def report(
         yield f"\nError: {batch.problem}"
 
 
+def finished_report(snapshot: Snapshot, output: str) -> Iterator[str]:
+    """For a batch that had nothing left to do."""
+    yield _tally(snapshot)
+    yield _spending(snapshot)
+    yield f"Results: {output}"
+
+
 def dry_run_report(batch: Batch) -> Iterator[str]:
     yield from batch.notes
     yield from _stale(batch)
@@ -62,17 +69,25 @@ def dry_run_report(batch: Batch) -> Iterator[str]:
     yield "No model was called, and nothing was written."
 
 
-def _outcome(batch: Batch, snapshot: Snapshot) -> Iterator[str]:
+def _tally(snapshot: Snapshot) -> str:
     unfinished, *ended = STATES
     counts = [f"{count:,} {state}" for state in (*ended, unfinished) if (count := snapshot.counts[state])]
-    yield f"{plural(batch.progress.total, 'row')}: {', '.join(counts)}"
+    return f"{plural(sum(snapshot.counts.values()), 'row')}: {', '.join(counts)}"
+
+
+def _spending(snapshot: Snapshot) -> str:
+    partly = " (some tokens have no price)" if snapshot.cost and snapshot.has_unpriced else ""
+    return f"Spent in all: {spent(snapshot)}{partly}. This run took {duration(snapshot.elapsed or 0)}."
+
+
+def _outcome(batch: Batch, snapshot: Snapshot) -> Iterator[str]:
+    yield _tally(snapshot)
     for count, problem in batch.progress.commonest():
         yield f"  {count:,} {one_line(problem.text, 300)} [{'such as ' if count > 1 else ''}{problem.id}]"
     if batch.rows.skipped:
         yield f"Skipped as broken: {plural(batch.rows.skipped, 'row')}."
-    partly = " (some tokens have no price)" if snapshot.cost and batch.spending.has_unpriced else ""
-    yield f"Spent in all: {spent(snapshot)}{partly}. This run took {duration(snapshot.elapsed or 0)}."
-    if snapshot.counts[unfinished] < batch.progress.total:
+    yield _spending(snapshot)
+    if snapshot.counts["unfinished"] < batch.progress.total:
         yield f"Results: {batch.output}"
 
 

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
@@ -105,22 +105,18 @@ class Columns:
 
     def messages(self, cells: Object, prompt: str) -> tuple[Message, ...]:
         """The row's whole input. Its files are read now."""
-        files = list(self.attachments(cells))
+        files = self.attachments(cells)
         chat = self._chat_key(cells, _shape_of(tuple(cells)))
         if chat is None:
             return (Message("user", prompt, attachments=files),)
         *earlier, last = read_chat(cells[chat])
         return (*earlier, attrs.evolve(last, attachments=[*last.attachments, *files]))
 
-    def attachments(self, cells: Object) -> Iterator[Attachment]:
-        for place in self._places(cells):
-            try:
-                if place.startswith(("https://", "http://")):
-                    yield Attachment.from_url(place)
-                else:
-                    yield Attachment.from_path(self._path(place))
-            except ConfigError as error:
-                raise BadRow(str(error)) from None
+    def attachments(self, cells: Object) -> list[Attachment]:
+        try:
+            return [self._attachment(place) for place in self._places(cells)]
+        except ConfigError as error:
+            raise BadRow(str(error)) from None
 
     def metadata(self, cells: Object) -> Object:
         """The cells but for the id, and for a prompt or a conversation that is sent as it stands."""
@@ -175,11 +171,13 @@ class Columns:
             places += [as_text(each).strip() for each in listed]
         return [place for place in places if place]
 
-    def _path(self, place: str) -> Path:
+    def _attachment(self, place: str) -> Attachment:
+        if place.startswith(("https://", "http://")):
+            return Attachment.from_url(place)
         path = self._folder / place
         if not path.is_file():  # A pipe or a device could be read for ever.
             raise BadRow(f"there is no file {str(path)[:300]!r} to attach; mend the path")
-        return path
+        return Attachment.from_path(path)
 
 
 def content_id(cells: Object) -> str:

@@ -7,9 +7,6 @@ from ...agents._agent import tools_of
 from ...agents._schema import context_parameter
 from .. import SessionInfo, Sessions
 
-PAGE = 400
-"""How many rows to ask the journal about at once."""
-
 
 def session_id(row_id: str, attempt: int) -> str:
     """Attempts count from 1, and the first has the row's own id."""

@@ -5,7 +5,6 @@ rows that are left, and running them is an ordinary `map`. So a resumption is th
 """
 
 import contextlib
-import itertools
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
@@ -15,19 +14,17 @@ from typing import Protocol
 import attrs
 import trio
 
-from ...agents import Agent, ConfigError, CrecheError
+from ...agents import Agent, ConfigError
 from ...agents._agent import fingerprint_of
 from ...agents._base import Hook, call_hook, check_number, open_plain_nursery
 from .. import Budget, Job, Result, Sessions, Supervisor, events, open_sessions
 from .._errors import NoJournal
-from ._attempts import PAGE, attempts_of
 from ._input import Input, Row
 from ._lost_ids import check_earlier_ids, would_repeat
 from ._money import Estimate, Sample, Spending, estimate_input
 from ._output import Output, check_path, open_output
 from ._picking import pick
 from ._progress import FIRST_ROWS, REMEDIES, Progress, fields_of, has_ended
-from ._receipt import Receipt
 from ._standing import REDO_WORDS
 from ._survey import Repeats, Stale, Survey
 
@@ -231,12 +228,6 @@ async def open_batch(
     batch = Batch(survey, os.fspath(output), os.fspath(journal or f"{os.fspath(output)}.journal"))
     journal_file = None if "://" in batch.journal else Path(batch.journal).expanduser()
     check_path(Path(output), rows, journal_file)
-    receipt = Receipt(Path(output), journal_file, rows, survey.fingerprint) if journal_file else None
-    asks_for_more = sample is not None or set(survey.redo) - {"stale", "failed"}
-    if receipt and not asks_for_more and receipt.restore(survey.spending):
-        survey.progress.complete_all()
-        yield batch
-        return
     with contextlib.ExitStack() as stack:
         if not dry_run:
             batch._file = stack.enter_context(open_output(output, rows, journal=journal_file))
@@ -249,10 +240,6 @@ async def open_batch(
             stack.close()  # The stale rows are marked all the same.
             raise refusal
         yield batch
-    is_complete = survey.progress.counts["completed"] == len(rows) and survey.stale == Stale()
-    if receipt and is_complete and not dry_run:
-        with contextlib.suppress(CrecheError):  # It is only a shortcut.
-            receipt.write(await _all_spending(batch))
 
 
 def _checked_redo(redo: str | Iterable[str], rows: Input) -> set[str]:
@@ -275,16 +262,6 @@ async def _open_if_there(journal: str, *, read_only: bool) -> AsyncGenerator[Ses
         except NoJournal:
             sessions = None
         yield sessions
-
-
-async def _all_spending(batch: Batch) -> Spending:
-    spending = Spending(batch.spending.budget)
-    async with open_sessions(batch.journal, read_only=True) as sessions:
-        ids = batch.rows.ids()
-        while page := list(itertools.islice(ids, PAGE)):
-            for info in itertools.chain(*await attempts_of(sessions, page)):
-                spending.add(info)
-    return spending
 
 
 async def _look(batch: Batch, sessions: Sessions | None) -> None:

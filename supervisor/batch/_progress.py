@@ -62,9 +62,6 @@ class Progress:
                 self._kinds[kind] += 1
                 self._examples.setdefault(kind, problem)
 
-    def complete_all(self) -> None:
-        self.counts = dict.fromkeys(STATES, 0) | {"completed": self.total}
-
     def commonest(self) -> list[tuple[int, Problem]]:
         return [(count, self._examples[kind]) for kind, count in self._kinds.most_common(5)]
 

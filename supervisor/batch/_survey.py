@@ -14,7 +14,7 @@ import attrs
 from ...agents import Agent, ConfigError
 from ...agents._base import open_plain_nursery
 from .. import Job, Result, SessionBusy, Sessions
-from ._attempts import PAGE, attempts_of, session_id, side_effects_of
+from ._attempts import attempts_of, session_id, side_effects_of
 from ._input import Input, Row
 from ._money import Sample, Spending
 from ._progress import FirstRows, Progress, has_ended, is_final
@@ -23,6 +23,7 @@ from ._standing import MENDED, Move, Standing, last_ended, standings_of
 Write = Callable[[Row, Result, str | None, bool], None]
 """Takes a row, its result, the fingerprint of the agent that gave that, and whether it is stale."""
 
+_PAGE = 400
 _PAGE_WITH_FILES = 8  # A page's attachments are all in memory at once.
 
 
@@ -153,11 +154,11 @@ class Survey:
 
     @property
     def _page_size(self) -> int:
-        return _PAGE_WITH_FILES if self.rows.columns.has_files else PAGE
+        return _PAGE_WITH_FILES if self.rows.columns.has_files else _PAGE
 
     async def _has_open_redo(self, sessions: Sessions) -> bool:
         ids = (id for index, id in enumerate(self.rows.ids()) if self.picked[index])
-        while page := list(itertools.islice(ids, PAGE)):
+        while page := list(itertools.islice(ids, _PAGE)):
             redos = [attempts[-1].id for attempts in await attempts_of(sessions, page) if attempts[1:]]
             if any(result and not is_final(result) for result in await sessions.results(redos)):
                 return True

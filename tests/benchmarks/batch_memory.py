@@ -1,103 +1,98 @@
 """Peak memory of `creche batch` at two sizes, and the time to resume a batch that is finished.
 
-usage: python tests/benchmarks/batch_memory.py [SMALL LARGE] [--format F] [--against CRECHE]
+usage: python tests/benchmarks/batch_memory.py [SMALL LARGE] [--against CRECHE]
 
-Each row makes a tool call and then answers, against a model in the same process. The input and the output
-have the same format. The exit status is 1 if the larger batch, or its resumption, peaks over 20% above the
-smaller. `--against` names another installation's `creche`, such as the first release's. The larger batch
-of JSON Lines must then resume in a third of the CPU time that it takes there.
+Each row is one call to a model in the same process. The rows run from JSON Lines to JSON Lines. The batches
+from CSV to CSV and from Parquet to Parquet then share that journal, so they read and write every row and
+call no model. The exit status is 1 if any peaks over 20% higher at the larger size.
+
+`--against` names another installation's `creche`, such as the first release's. The larger batch must then
+resume in a third of the CPU time that it takes there.
 """
 
 import argparse
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-FORMATS = ("jsonl", "csv", "parquet")
 CRECHE = Path(sys.executable).with_name("creche")
+STAGES = {"run": "jsonl", "resume": "jsonl", "csv": "csv", "parquet": "parquet"}
 
-AGENT = '''
-from creche.agents import Agent, Message, Reply, ToolCall, Usage
-
-async def add(a: int, b: int) -> int:
-    """Add two integers."""
-    return a + b
+AGENT = """
+from creche.agents import Agent, Message, Reply, Usage
 
 class Model:
     async def complete(self, request, on_chunk):
-        if (last := request.messages[-1]).role == "tool":
-            return Reply(Message("assistant", f"It is {last.content}."), Usage(60, 5))
-        call = ToolCall("1", "add", {"a": len(last.content), "b": 1})
-        return Reply(Message("assistant", tool_calls=[call]), Usage(40, 10), "tool_calls")
+        return Reply(Message("assistant", f"It is {len(request.messages[-1].content)}."), Usage(60, 5))
 
-agent = Agent(Model(), tools=[add])
-'''
+agent = Agent(Model())
+"""
 
 # In a process of its own, since a child's peak starts from its parent's size.
-CONVERT = "import polars, sys; getattr(polars.read_ndjson('in.jsonl'), 'write_' + sys.argv[1])(sys.argv[2])"
+CONVERT = """
+import polars
+frame = polars.read_ndjson("in.jsonl")
+frame.write_csv("in.csv")
+frame.write_parquet("in.parquet")
+"""
 
 
 class Figures(NamedTuple):
     peak: float
+    """Resident memory, in MB."""
     cpu: float
 
 
-def write_input(folder, format, count):
+def write_inputs(folder, count):
     (folder / "app.py").write_text(AGENT)
     with (folder / "in.jsonl").open("w") as file:
         for n in range(count):
-            print(json.dumps({"id": f"t{n}", "prompt": f"Ticket {n}. {'Please help. ' * 20}"}), file=file)
-    if format != "jsonl":
-        subprocess.run([sys.executable, "-c", CONVERT, format, f"in.{format}"], cwd=folder, check=True)
+            print(json.dumps({"id": f"t{n}", "prompt": f"Ticket {n}.{' Please help.' * 20}"}), file=file)
+    subprocess.run([sys.executable, "-c", CONVERT], cwd=folder, check=True)
 
 
 def measure(creche, folder, format, count):
-    """The peak resident memory in MB, and the seconds of CPU."""
     with (folder / "log").open("w") as log:
-        words = [creche, "batch", "app.py:agent", f"in.{format}", "-o", f"out.{format}"]
+        words = [creche, "batch", "app.py:agent", f"in.{format}", "-o", f"out.{format}", "--journal", "db"]
         process = subprocess.Popen(words, cwd=folder, stderr=log)
         _, process.returncode, used = os.wait4(process.pid, 0)
     said = (folder / "log").read_text()
-    if process.returncode or not re.search(f"rows?: {count:,} completed", said):
+    if process.returncode or f": {count:,} completed" not in said:
         sys.exit(said)
     peak = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return Figures(peak, used.ru_utime + used.ru_stime)
 
 
-def run_and_resume(creche, format, count, label):
+def measure_stages(creche, stages, count, remark=""):
+    figures = {}
     with tempfile.TemporaryDirectory() as name:
-        write_input(Path(name), format, count)
-        run = measure(creche, Path(name), format, count)
-        resume = measure(creche, Path(name), format, count)
-    figures = [f"{each.peak:5.1f} MB, {each.cpu:5.1f} s of CPU" for each in (run, resume)]
-    print(f"{label:8}{count:>8,} rows: run {figures[0]}; resume {figures[1]}", flush=True)
-    return run, resume
+        write_inputs(Path(name), count)
+        for stage in stages:
+            peak, cpu = figures[stage] = measure(creche, Path(name), STAGES[stage], count)
+            print(f"{stage:8}{count:>8,} rows: peak {peak:5.1f} MB, {cpu:5.1f} s of CPU{remark}", flush=True)
+    return figures
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("small", type=int, nargs="?", default=10_000)
     parser.add_argument("large", type=int, nargs="?", default=100_000)
-    parser.add_argument("--format", choices=FORMATS, action="append")
     parser.add_argument("--against", metavar="CRECHE")
     options = parser.parse_args()
-    misses = 0
-    for format in options.format or FORMATS:
-        small, _ = run_and_resume(CRECHE, format, options.small, format)
-        large, resume = run_and_resume(CRECHE, format, options.large, format)
-        growth = max(large.peak, resume.peak) / small.peak
-        print(f"memory at {options.large:,} rows is {growth:.2f} times that at {options.small:,}")
-        misses += growth > 1.2
-        if options.against and format == "jsonl":
-            _, theirs = run_and_resume(options.against, format, options.large, "against")
-            print(f"a finished batch resumes {theirs.cpu / resume.cpu:.1f} times as fast as there")
-            misses += theirs.cpu < 3 * resume.cpu
-    return int(misses > 0)
+    small = measure_stages(CRECHE, STAGES, options.small)
+    large = measure_stages(CRECHE, STAGES, options.large)
+    growth = max(large[stage].peak / small[stage].peak for stage in STAGES)
+    print(f"memory at {options.large:,} rows is at most {growth:.2f} times that at {options.small:,}")
+    if not options.against:
+        return int(growth > 1.2)
+    theirs = measure_stages(options.against, ["run", "resume"], options.large, " (--against)")
+    speedup = theirs["resume"].cpu / large["resume"].cpu
+    print(f"a finished batch resumes {speedup:.1f} times as fast as with --against")
+    return int(growth > 1.2 or speedup < 3)
 
 
 if __name__ == "__main__":

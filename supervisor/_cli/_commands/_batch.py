@@ -64,8 +64,7 @@ def batch(agent: str, input: str, **flags: Any) -> int:
     """
     import attrs
 
-    from ...batch import open_input
-    from .._batch import BatchOptions, open_here, run_batch
+    from .._batch import BatchOptions, open_here, run_file
     from .._process import prepare_process
     from .._setup import load_setup
 
@@ -83,8 +82,7 @@ def batch(agent: str, input: str, **flags: Any) -> int:
         setup = load_setup(agent, **flags)
         setup.check_models()
         opener = open_here
-    with open_input(input, **reading) as rows:
-        return run_async(run_batch, setup, rows, options, opener)
+    return run_async(run_file, setup, input, reading, options, opener)
 
 
 def _grading_options(command: _F) -> _F:

@@ -35,4 +35,6 @@ def worker(agents: tuple[str, ...], jobs: int, **flags: Any) -> int:
     options = {name: flags.pop(name) for name in own}
     prepare_process(log_json=options["log_json"])
     setups = [load_setup(agent, **flags) for agent in agents]
+    for setup in setups:
+        setup.check_models()
     return run_async(lambda: run_worker(setups, max_sessions=jobs, **options))

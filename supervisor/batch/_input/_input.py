@@ -4,7 +4,6 @@ The checked rows wait in a temporary database. So memory stays flat, a pipe is r
 editing the file during a run changes nothing.
 """
 
-import hashlib
 import os
 import sqlite3
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -79,7 +78,6 @@ class Input:
         """Broken rows that were left out."""
         self._database = database
         self._labels: dict[str, None] = {}
-        self._digest = hashlib.sha256()
 
     def __len__(self) -> int:
         return len(self.matches)
@@ -110,11 +108,6 @@ class Input:
     def labels(self) -> list[str]:
         """The user's own columns, in their order and spelling."""
         return [label for label in self.reading.header or self._labels if label in self._labels]
-
-    @property
-    def digest(self) -> bytes:
-        """It changes whenever any row does, or any file that a row attaches."""
-        return self._digest.digest()
 
     def describe(self, problem: BadLine) -> str:
         if problem.line is None:
@@ -159,17 +152,15 @@ class Input:
         try:
             prompt = self.columns.prompt(meant)
             own_id = self.columns.own_id(meant)
-            files = [each.digest for each in self.columns.attachments(meant)]
+            self.columns.attachments(meant)  # To refuse now a file that cannot be sent.
             id = own_id or self._derived_id(meant)
-            encoded = dumps(cells)
-            self._insert(id, prompt, encoded, line)
+            self._insert(id, prompt, dumps(cells), line)
         except BadRow as problem:
             return BadLine(line, str(problem)) if is_match else None
         self.matches.append(is_match)
         self.has_ids &= own_id is not None
         if not cells.keys() <= self._labels.keys() and len(self._labels) < MAX_COLUMNS:
             self._labels |= dict.fromkeys(cells)
-        self._digest.update(dumps([id, prompt, files]) + encoded)
         return None
 
     def _derived_id(self, cells: Object) -> str:

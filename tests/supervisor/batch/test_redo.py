@@ -9,7 +9,7 @@ import attrs
 import pytest
 
 from creche.agents import Agent, ConfigError, ToolContext, tool
-from creche.supervisor import Ask, Budget, Limits, Sessions, open_sessions, subagent
+from creche.supervisor import Ask, Budget, Limits, open_sessions, subagent
 from creche.supervisor.batch import open_batch, open_input
 
 TABLE = "id,prompt\na,cat\nb,dog\n"
@@ -204,20 +204,6 @@ async def test_a_sample_is_seeded_counts_toward_the_run_and_estimates_it(desk):
     assert all(int(id) % 2 for id in desk.column("id"))
     await desk.run()
     assert len(desk.model.asked) == 40
-
-
-@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
-async def test_a_finished_batch_is_resumed_without_reading_its_records(desk, monkeypatch, output):
-    desk.write(TABLE)
-    await desk.run(output=output)
-    with monkeypatch.context() as patch:
-        patch.delattr(Sessions, "results")
-        batch = await desk.run(output=output)
-    assert (batch.progress.counts["completed"], batch.spending.usage.total_tokens) == (2, 30)
-    async with open_sessions(batch.journal) as sessions:
-        await sessions.forget("a")
-    await desk.run(output=output)
-    assert sorted(desk.model.asked) == ["cat", "cat", "dog"]
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
