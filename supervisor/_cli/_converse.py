@@ -17,10 +17,10 @@ from ._journals import find_journal, journal_flag, journals_here
 from ._process import COMPLETED, FELL_SHORT, INTERRUPTED, WAITING, watch_signals
 from ._progress import answer_of, fields_of, why
 from ._sessions import find_session
-from ._wording import asking, call_text, wait_text
 from ._setup import Setup
 from ._steering import user_name
 from ._terminal import as_json, command, is_terminal, one_line, out, say
+from ._wording import asking, call_text, wait_text
 
 _QUESTION = "Allow it? [y]es, [n]o, [e]dit, [l]ater: "
 _LONGEST_TIMER = 600  # Seconds. For a longer one the command ends, and says how to go on.

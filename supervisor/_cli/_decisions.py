@@ -9,7 +9,7 @@ import click
 
 from ...agents import ConfigError
 from ...agents._base import Json, Object, is_object, loads, plain, suggest
-from .. import AlreadyDecided, Allow, Approval, Deny, Sessions, open_sessions
+from .. import Allow, AlreadyDecided, Approval, Deny, Sessions, open_sessions
 from ._journals import find_journal
 from ._sessions import APPROVAL_ID, find_session
 from ._steering import say_what_follows, user_name
@@ -72,10 +72,10 @@ async def _decide(sessions: Sessions, id: str, pending: Approval | None, decisio
 
 
 def _matches(approval: Approval, tools: Sequence[str], conditions: Sequence[str]) -> bool:
-    """A condition's key is one of the call's arguments, or else of the session's metadata."""
+    """A key is looked for in the session's metadata first, so that no model's argument can pass for that."""
     if tools and not any(fnmatch.fnmatchcase(approval.call.name, pattern) for pattern in tools):
         return False
-    facts = {**approval.metadata, **approval.call.arguments}
+    facts = {**approval.call.arguments, **approval.metadata}
     for key, _, wanted in (condition.partition("=") for condition in conditions):
         if key not in facts or wanted not in (facts[key], as_json(plain(facts[key]))):
             return False

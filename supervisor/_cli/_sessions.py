@@ -13,18 +13,19 @@ import attrs
 import trio
 
 from ...agents import ConfigError, Message
-from ...agents._base import Object, plain
+from ...agents._base import Object, describe, plain
 from .. import Approval, Entry, Result, SessionInfo, Sessions, UnknownSession, open_sessions
 from ._journals import find_journal, journal_flag, read_status
 from ._progress import Snapshot, answer_of, fields_of
 from ._terminal import as_json, command, is_terminal, one_line, out, plural, say, without_password
 from ._view import can_draw, open_view, progress_line
-from ._wording import age_of, asking, call_text, wait_text
+from ._wording import age_of, asking, call_text, queued_text, time_text, wait_text
 
 APPROVAL_ID = re.compile(r"(?P<session>.+):(?P<position>[0-9]{1,15})(?P<token>-\w+)?", re.DOTALL)
 
 _SCREENFUL = 40
 _PAGE = 400
+_LONGEST_WAIT = 2000
 
 
 async def list_sessions(
@@ -44,11 +45,15 @@ async def list_sessions(
             else:
                 table.print(rows)
             shown += len(page)
-    if not in_json:
-        say(", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())) or "No sessions.")
-        hidden = sum(counts.get(status, 0) for status in statuses) - shown
-        if shown == most and hidden > 0:
-            say(f"{hidden:,} more are not shown; raise --limit, or choose a --status.")
+    if in_json:
+        return
+    if filters["created_before"] or filters["created_after"]:  # The journal keeps no counts by age.
+        say(f"{plural(shown, 'session')} shown{'; raise --limit for any more' if shown == most else ''}.")
+        return
+    say(", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())) or "No sessions.")
+    hidden = sum(counts.get(status, 0) for status in statuses) - shown
+    if shown == most and hidden > 0:
+        say(f"{hidden:,} more are not shown; raise --limit, or choose a --status.")
 
 
 async def show_session(given: str | None, id: str, in_json: bool) -> None:
@@ -66,18 +71,7 @@ async def show_session(given: str | None, id: str, in_json: bool) -> None:
         out("\n".join(_transcript(message)))
     for message in unread:
         out(_labelled("unread", message.content))
-    facts = {
-        "id": info.id,
-        "agent": info.agent,
-        "status": f"{info.status} ({info.reason})" if info.reason else info.status,
-        "error": _fields(info, result)["error"],
-        "model": result.model,
-        "last run": f"{plural(result.iterations, 'step')}, {result.usage.total_tokens:,} tokens",
-        "cost": f"{info.cost:.4f}" if info.cost else "",
-        "metadata": as_json(info.metadata) if info.metadata else "",
-        "parent": info.parent,
-        "subagents": " ".join(each.id for each in subagents),
-    }
+    facts = _facts(info, result) | {"subagents": " ".join(each.id for each in subagents)}
     out("\n" + "\n".join(_labelled(name, value) for name, value in facts.items() if value))
     for text in _how_to_end_waits(info, result, journal_flag(location)):
         out(_labelled("waits for", text))
@@ -184,6 +178,25 @@ def _fields(info: SessionInfo, result: Result) -> Object:
     return plain(fields_of(result) | {name: getattr(info, name) for name in names})
 
 
+def _facts(info: SessionInfo, result: Result) -> dict[str, str | None]:
+    """What `show` says below the conversation. An empty one is left out."""
+    counts = f"{plural(result.iterations, 'step')}, {result.usage.total_tokens:,} tokens"
+    return {
+        "id": info.id,
+        "agent": info.agent,
+        "group": info.group,
+        "status": f"{info.status} ({info.reason})" if info.reason else info.status,
+        "error": describe(result.error) if result.error else None,
+        "created": time_text(info.created) if info.created else None,
+        "updated": time_text(info.updated),
+        "model": result.model,
+        "last run": None if info.status == "queued" else counts,
+        "cost": f"{info.cost:.4f}" if info.cost else None,
+        "metadata": as_json(info.metadata) if info.metadata else None,
+        "parent": info.parent,
+    }
+
+
 def _without_bulk(message: Message) -> Object:
     fields = plain(attrs.evolve(message, attachments=()))
     del fields["state"]
@@ -195,6 +208,9 @@ def _without_bulk(message: Message) -> Object:
 
 
 def _how_to_end_waits(info: SessionInfo, result: Result, flags: Sequence[str]) -> Iterator[str]:
+    if info.status == "queued":
+        yield queued_text(info)
+        return
     approvals = {approval.id: approval for approval in result.approvals}
     for wait in info.waits:
         if wait.kind == "approval" and wait.name in approvals:
@@ -230,12 +246,15 @@ class _Table:
         cost = f"{info.cost:.4f}" if info.cost else "-"
         start = self._start(one_line(info.id, 500), info.status, one_line(info.agent, 16), age, updated, cost)
         room = shutil.get_terminal_size().columns - len(start) if is_terminal(sys.stdout) else 200
+        if info.status in ("waiting", "queued"):  # Its deadline comes last, and must be seen.
+            room = _LONGEST_WAIT
         out((start + one_line(_detail(info, result), max(room, 20))).rstrip())
         for approval in _own_approvals(info, result):
             out(f"  {one_line(approval.id, 600)}  {asking(approval)}")
 
     def _start(self, id: str, status: str, agent: str, age: str, updated: str, cost: str) -> str:
-        return f"{id:{self._id_width}}  {status:9}  {agent:{self._agent_width}}  {age:>4}  {updated:12}  {cost:>7}  "
+        names = f"{id:{self._id_width}}  {status:9}  {agent:{self._agent_width}}"
+        return f"{names}  {age:>4}  {updated:12}  {cost:>7}  "
 
 
 def _own_approvals(info: SessionInfo, result: Result) -> list[Approval]:
@@ -246,7 +265,7 @@ def _detail(info: SessionInfo, result: Result) -> str:
     if info.status == "completed":
         return answer_of(result)
     if info.status == "queued":
-        return f"for a supervisor that has the agent {info.agent!r}"
+        return f"for {queued_text(info)}"
     if info.status != "waiting":
         return ": ".join(str(part) for part in (info.reason, info.error) if part)
     if own := [wait for wait in info.waits if wait.session_id == info.id]:

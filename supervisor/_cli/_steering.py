@@ -2,15 +2,15 @@
 
 import contextlib
 import getpass
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from ...agents import ConfigError
 from ...agents._base import loads
 from .. import Sessions, open_sessions
 from ._journals import find_journal, journals_here, read_status
-from ._progress import answer_of, why
 from ._process import COMPLETED, FELL_SHORT
+from ._progress import answer_of, why
 from ._sessions import find_session
 from ._stdin import text_of
 from ._terminal import one_line, out, say
@@ -19,11 +19,13 @@ _NEW_JOURNAL = "creche.journal"
 _AT_REST = ("completed", "failed", "limited", "cancelled", "idle")
 
 
-async def submit(given: str | None, agent: str, prompt: str, waits: bool, options: dict[str, Any]) -> int:
+async def submit(
+    given: str | None, cluster: dict[str, Any], agent: str, prompt: str, waits: bool, options: dict[str, Any]
+) -> int:
     """Print the session's id, or with `waits` its answer. Returns the exit status."""
-    location = find_journal(given) if given or journals_here() else _NEW_JOURNAL
-    async with open_sessions(location) as sessions:
-        id = await sessions.submit(agent, text_of(prompt, "prompt"), **options)
+    text = text_of(prompt, "prompt")
+    async with _open_for_jobs(given, cluster) as sessions:
+        id = await sessions.submit(agent, text, **options)
         if not waits:
             out(id)
             return COMPLETED
@@ -34,6 +36,21 @@ async def submit(given: str | None, agent: str, prompt: str, waits: bool, option
         return FELL_SHORT
     out(answer_of(result))
     return COMPLETED
+
+
+@contextlib.asynccontextmanager
+async def _open_for_jobs(given: str | None, cluster: dict[str, Any]) -> AsyncGenerator[Sessions]:
+    """A cluster's sessions if any of its flags is set, or else a journal's, which is made if need be."""
+    if any(value is not None for value in cluster.values()):
+        from ..cluster import open_cluster
+
+        async with open_cluster(journal=given or "", **cluster) as opened:
+            yield opened.sessions
+    else:
+        async with open_sessions(
+            find_journal(given) if given or journals_here() else _NEW_JOURNAL
+        ) as sessions:
+            yield sessions
 
 
 async def send(given: str | None, id: str, text: str, wake: bool, key: str | None) -> None:
@@ -79,7 +96,7 @@ async def remove(given: str | None, ids: Sequence[str], is_forced: bool) -> None
                 raise ConfigError(f"{id} is a subagent's session, and goes with its parent, {info.parent}")
             if info.status not in _AT_REST and not is_forced:
                 raise ConfigError(f"{id} is {info.status}; cancel it first, or add --force")
-        for id in ids:
+        for id in dict.fromkeys(ids):
             if is_forced:
                 await sessions.cancel(id, by=user_name())
             await sessions.forget(id)

@@ -4,7 +4,7 @@ import time
 
 from ...agents import ToolCall
 from ...agents._base import plain
-from .. import Approval, WaitInfo
+from .. import Approval, SessionInfo, WaitInfo
 from ._terminal import as_json, one_line
 
 _UNITS = (("d", 86_400), ("h", 3600), ("m", 60))
@@ -30,6 +30,18 @@ def wait_text(wait: WaitInfo) -> str:
     return what + _until(wait.until)
 
 
+def queued_text(info: SessionInfo) -> str:
+    """Words that follow "waits for", for a job that nobody has taken up."""
+    delays = [wait.until for wait in info.waits if wait.until and wait.until > time.time()]
+    if delays:
+        return f"its delay{_until(delays[0])}"
+    return f"a supervisor that has the agent {one_line(info.agent, 500)!r}"
+
+
+def time_text(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
+
+
 def age_of(seconds: float) -> str:
     for unit, length in _UNITS:
         if seconds >= length:
@@ -40,4 +52,4 @@ def age_of(seconds: float) -> str:
 def _until(deadline: float | None) -> str:
     if deadline is None or deadline > time.time() + 1e10:  # The calendar does not go that far.
         return ""
-    return time.strftime(" until %Y-%m-%d %H:%M:%S", time.localtime(deadline))
+    return f" until {time_text(deadline)}"

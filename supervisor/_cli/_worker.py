@@ -14,7 +14,6 @@ import trio
 from ...agents import Agent, ConfigError
 from ...agents._base import open_plain_nursery
 from .. import Budget, Job
-from .._log import warn
 from ..batch import Runner
 from ..cluster import Cluster, check_url, open_cluster, open_worker
 from ._batch import BatchOptions, OnEvent, Opener
@@ -33,7 +32,8 @@ async def run_worker(setups: Sequence[Setup], *, log_json: bool, **options: Any)
             "these files differ; run each in a worker of its own, with its own --task-queue"
         )
     logging.getLogger("temporalio").addHandler(_TemporalLog())
-    stopping, hurry = trio.Event(), trio.CancelScope()
+    stopping = trio.Event()
+    hurry = trio.CancelScope()
 
     def tell(event: str, text: str) -> None:
         if log_json:
@@ -91,7 +91,7 @@ class _TemporalLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + 10
-            warn("temporal.warning", message=record.getMessage())
+            structlog.get_logger("creche").warning("temporal.warning", message=record.getMessage())
 
 
 @attrs.frozen

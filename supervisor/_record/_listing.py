@@ -13,6 +13,8 @@ from ._lifecycle import (
     Active,
     Below,
     Finished,
+    Lifecycle,
+    Queued,
     WaitInfo,
     Waiting,
     due_at,
@@ -53,7 +55,7 @@ class SessionInfo:
     error: str | None = None
     """The start of what a failed run's error said."""
     waits: tuple[WaitInfo, ...] = ()
-    """What it and its subagents wait for."""
+    """What it and its subagents wait for. A job that is queued with a delay has that as a timer."""
     group: str | None = None
     parent: str | None = None
     metadata: Mapping[str, Any] = attrs.field(factory=dict[str, Any], hash=False)
@@ -106,7 +108,7 @@ def listing_of(
     state = state_after(ended) if ended else lifecycle(record, claimed=claimed)
     ended = None if isinstance(state, Active) else ended or record.run.ended
     status, reason = listed_as(state, ended)
-    waits = waits_of(record, below or {}) if isinstance(state, Waiting) else ()
+    waits = waits_of(record, below or {}) if isinstance(state, Waiting) else _delay_of(record, state)
     options = record.terms.options if record.terms else {}
     source = record.handed_off or record.terms
     is_adoptable = _is_adoptable(record, has_finished=isinstance(state, Finished))
@@ -160,6 +162,12 @@ def _is_adoptable(record: Record, *, has_finished: bool) -> bool:
     if record.parent or record.terms is None:
         return False
     return not record.terms.by_hand or record.is_woken or has_finished
+
+
+def _delay_of(record: Record, state: Lifecycle) -> tuple[WaitInfo, ...]:
+    if isinstance(state, Queued) and record.opened and record.opened.not_before:
+        return (WaitInfo(kind="timer", session_id=record.id, until=record.opened.not_before),)
+    return ()
 
 
 def _asking_since(id: str, waits: tuple[WaitInfo, ...]) -> float | None:

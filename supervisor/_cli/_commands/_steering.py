@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ._options import duration, examples, journal_option, run_async
+from ._options import duration, examples, journal_option, run_async, temporal_options
 
 _key_option = click.option("--key", metavar="KEY", help="Two with one key count as one, so a retry is safe.")
 
@@ -25,13 +25,15 @@ _key_option = click.option("--key", metavar="KEY", help="Two with one key count 
 @click.option("--metadata", metavar="JSON", help="An object that is kept with the session.")
 @click.option("--wait", "waits", is_flag=True, help="Wait for the answer, and print it.")
 @journal_option
+@temporal_options
 def submit(
     agent: str, prompt: str, waits: bool, journal: str | None, metadata: str | None, **options: Any
 ) -> int:
     """Record a job, and print its id.
 
     AGENT is an agent's name. The job is queued until a supervisor that has that agent, such as `creche
-    serve`, takes it up. A PROMPT of - is read from standard input.
+    serve`, takes it up. With --temporal it is for a cluster's workers. A PROMPT of - is read from standard
+    input.
     """
     import json
 
@@ -41,7 +43,8 @@ def submit(
         options["metadata"] = None if metadata is None else json.loads(metadata)
     except ValueError as error:
         raise click.BadParameter(f"it is not JSON ({error})", param_hint="--metadata") from None
-    return run_async(_steering.submit, journal, agent, prompt, waits, options)
+    cluster = {name: options.pop(name) for name in ("temporal", "namespace", "task_queue", "tls")}
+    return run_async(_steering.submit, journal, cluster, agent, prompt, waits, options)
 
 
 @click.command(epilog=examples('creche send order-17 "The parcel came after all." --wake'))
@@ -71,7 +74,8 @@ def send(id: str, text: str, wake: bool, key: str | None, journal: str | None) -
 def signal(id: str, name: str, value: str | None, key: str | None, journal: str | None) -> None:
     """End a session's wait, or answer its question.
 
-    VALUE is JSON, or else plain text. A signal that comes early is kept for its wait.
+    VALUE is JSON, or else plain text; - reads it from standard input. A signal that comes early is kept for
+    its wait.
     """
     from .. import _steering
 

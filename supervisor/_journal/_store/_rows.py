@@ -120,7 +120,7 @@ class Row(Struct, eq=False, gc=False):
             status=status,
             reason=self.reason,
             error=None if status in ("running", "suspended") else details.error,
-            waits=details.waits if status == "waiting" else (),
+            waits=details.waits if status in ("waiting", "queued") else (),
             group=details.group,
             parent=self.parent,
             metadata=details.metadata,
