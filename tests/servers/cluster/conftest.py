@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import json
 import os
 import secrets
 import subprocess
@@ -33,11 +34,32 @@ class Site:
     def client(self, **options):
         return open_cluster(**self.settings | options)
 
-    def start_worker(self, *flags):
+    def start_worker(self, *flags, env=None):
         arguments = [f"{AGENTS}:clerk", f"{AGENTS}:counter", "--permission", f"{AGENTS}:permission"]
         arguments += [*self.flags, "--heartbeat-timeout", 10, "--max-iterations", 10_000, *flags]
         log = self.folder / f"worker{next(self._numbers)}.log"
-        return self._stack.enter_context(Worker(arguments, log, {"CRECHE_TEST_FOLDER": str(self.folder)}))
+        env = {"CRECHE_TEST_FOLDER": str(self.folder)} | (env or {})
+        return self._stack.enter_context(Worker(arguments, log, env))
+
+    async def replace_dead_workers(self):
+        while True:
+            worker = self.start_worker("--heartbeat-timeout", 2)
+            while worker.poll() is None:
+                await trio.sleep(0.1)
+
+    async def workflows(self):
+        """The status of each session's latest workflow."""
+        listed = await trio.to_thread.run_sync(self.temporal.command, "workflow", "list", "--output", "json")
+        return {
+            each["execution"]["workflowId"].removeprefix(f"{self.queue}/"): each["status"].rpartition("_")[2]
+            for each in sorted(json.loads(listed.stdout), key=lambda each: each["startTime"])
+            if each["taskQueue"] == self.queue
+        }
+
+    async def until_no_workflow_runs(self):
+        with trio.fail_after(60):
+            while "RUNNING" in (await self.workflows()).values():
+                await trio.sleep(0.3)
 
     async def workers(self, count, *flags):
         workers = [self.start_worker(*flags) for _ in range(count)]
@@ -53,7 +75,7 @@ class Site:
 
     def effects(self):
         lines = (self.folder / "effects").read_text().split("\n")[:-1]
-        return [Effect(id, int(step), int(pid)) for id, step, pid in map(str.split, lines)]
+        return [Effect(id, int(step), int(pid)) for id, step, pid in (line.rsplit(maxsplit=2) for line in lines)]
 
     async def until(self, condition):
         with trio.fail_after(120):

@@ -227,15 +227,9 @@ async def test_a_step_that_outlasts_the_grace_is_handed_over_too(site):
 
 
 async def test_a_session_that_keeps_killing_workers_fails_alone(site):
-    async def replace_the_dead():
-        while True:
-            worker = site.start_worker("--heartbeat-timeout", 2)
-            while worker.poll() is None:
-                await trio.sleep(0.1)
-
     jobs = [Job("explode", id="poison", limits=Limits(max_restarts=2)), *["plain"] * 5]
     async with site.client() as cluster, trio.open_nursery() as nursery:
-        nursery.start_soon(replace_the_dead)
+        nursery.start_soon(site.replace_dead_workers)
         async with cluster.map("clerk", jobs) as results:
             ended = {result.session_id: result async for result in results}
         nursery.cancel_scope.cancel()
@@ -244,3 +238,14 @@ async def test_a_session_that_keeps_killing_workers_fails_alone(site):
     assert "3 workers in a row died" in str(poison.error)
     assert sum(effect.session == "poison" for effect in site.effects()) == 3
     assert [result.status for result in ended.values()] == ["completed"] * 5
+
+
+async def test_a_subagent_that_makes_progress_outlives_more_deaths_than_max_restarts(site):
+    async with site.client() as cluster, trio.open_nursery() as nursery:
+        nursery.start_soon(site.replace_dead_workers)
+        result = await cluster.run("clerk", "delegate fragile", id="root", limits=Limits(max_restarts=1))
+        nursery.cancel_scope.cancel()
+    assert (result.status, result.conversation[2].content) == ("completed", "fragile")
+    childs = [effect for effect in site.effects() if effect.session != "root"]
+    assert [effect.step for effect in childs] == [0, 1, 2, 3]
+    assert len({effect.pid for effect in childs}) == 4

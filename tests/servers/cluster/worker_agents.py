@@ -84,6 +84,12 @@ async def reply(request):
             return call("pay", step=step)
         case "delegate", 0:
             return call("child", task="pay")
+        case "delegate fragile", 0:
+            return call("child", task="fragile")
+        case "fragile", 1 | 2 | 3 if not (FOLDER / f"died at {step}").exists():
+            (FOLDER / f"died at {step}").touch()
+            await trio.sleep(0.5)  # The last result is recorded meanwhile.
+            os.kill(os.getpid(), signal.SIGKILL)
         case "freeze", 0:
             return [call("freeze", step=0), call("freeze", step=1)]
         case "hang", 0:
