@@ -322,7 +322,7 @@ async def test_what_was_entered_outlasts_the_sessions_and_is_left_in_reverse(kin
 async def test_mcp_tools_are_held_open_for_the_pools_life(kind):
     from creche.agents.mcp import open_mcp_tools
 
-    server = Path(__file__).parents[1] / "agents" / "mcp_server.py"
+    server = Path(__file__).parents[2] / "agents" / "mcp_server.py"
     async with inside(kind()) as pool:
         tools = await done(pool.enter(open_mcp_tools([sys.executable, server], only=["add"])))
         agent = Agent(ScriptedModel([call("add", a=2, b=3), "ok"]), tools=tools)

@@ -1,0 +1,232 @@
+"""The review hook, for inputs, tool results and answers."""
+
+import dataclasses
+
+import pytest
+import structlog
+
+from creche.agents import Wait
+from creche.agents.testing import call
+from creche.supervisor import (
+    Allow,
+    Ask,
+    Deny,
+    Revise,
+    Rewrite,
+    events,
+    handoff,
+    open_sessions,
+    open_supervisor,
+    subagent,
+)
+from scripts import agent_playing, said
+
+CARD = "4111 1111"
+
+
+async def fetch() -> str:
+    """Fetch a page."""
+    return f"The card is {CARD}"
+
+
+def redact(review):
+    return Rewrite(review.text.replace(CARD, "[card]")) if CARD in review.text else Allow()
+
+
+def on(kind, answer):
+    return lambda review: answer if review.kind == kind else Allow()
+
+
+async def test_a_hook_sees_each_text_once_with_its_session(autojump_clock):
+    seen = []
+
+    def note(review):
+        seen.append(
+            (review.kind, review.text, review.output, review.session_id, review.metadata, review.deps)
+        )
+        return Allow()
+
+    async with open_supervisor(review=note) as supervisor:
+        agent = agent_playing(call("fetch"), "Done", tools=[fetch])
+        await supervisor.run(agent, "go", id="s", metadata={"a": 1}, deps="db")
+    about = ("s", {"a": 1}, "db")
+    assert seen == [
+        ("input", "go", None, *about),
+        ("tool_result", f"The card is {CARD}", None, *about),
+        ("answer", "Done", "Done", *about),
+    ]
+
+
+@pytest.mark.parametrize("how", ["run", "create", "submit", "send", "say"])
+async def test_what_was_rewritten_is_never_stored_or_sent_in_its_first_form(tmp_path, how):
+    agent = agent_playing(call("fetch"), "Done", tools=[fetch])
+    async with open_supervisor(journal=tmp_path / "runs.db", review=redact, agents=[agent]) as supervisor:
+        sessions, text = supervisor.sessions, f"Mine is {CARD}"
+        if how == "run":
+            await supervisor.run(agent, text, id="s")
+        elif how == "create":
+            await (await supervisor.create(agent, text, id="s")).run()
+        elif how == "submit":
+            await sessions.submit("support", text, id="s")
+        elif how == "send":
+            await sessions.send((await supervisor.create(agent, id="s")).id, text, wake=True)
+        else:
+            await (await supervisor.create(agent, id="s")).run(text)
+        result = await sessions.result("s")
+        assert not any(
+            CARD.encode() in file.read_bytes() for file in tmp_path.glob("runs.db*") if file.is_file()
+        )
+    assert said(result.conversation) == ["Mine is [card]", "", "The card is [card]", "Done"]
+    assert CARD not in repr([said(request.messages) for request in agent.model.requests])
+
+
+async def test_a_job_whose_input_was_rewritten_is_still_the_same_job(tmp_path):
+    agent = agent_playing()
+    for _ in range(2):
+        async with open_supervisor(journal=tmp_path / "runs.db", review=redact) as supervisor:
+            assert (await supervisor.run(agent, CARD, id="s")).output == "[card]"
+    assert len(agent.model.requests) == 1
+
+
+async def test_input_from_a_process_without_the_hook_is_reviewed_before_any_model_reads_it(tmp_path):
+    agent = agent_playing()
+    async with open_sessions(tmp_path / "runs.db") as sessions:
+        await sessions.submit("support", CARD, id="s")
+    async with open_supervisor(journal=tmp_path / "runs.db", review=redact, agents=[agent]) as supervisor:
+        assert said((await supervisor.sessions.result("s")).conversation) == ["[card]", "[card]"]
+    assert said(agent.model.requests[0].messages) == ["[card]"]
+
+
+@pytest.mark.parametrize(("kind", "requests"), [("input", 0), ("answer", 1)])
+async def test_a_denied_input_or_answer_fails_the_run_for_good(autojump_clock, kind, requests):
+    agent = agent_playing()
+    async with open_supervisor() as supervisor:
+        result = await supervisor.run(agent, "rude", id="s", review=on(kind, Deny("no")))
+        assert (result.status, result.reason, result.output) == ("failed", "blocked", None)
+        assert str(result.error) == f"a review denied the {kind}: no"
+        assert result.conversation[-1].content == "[This message was blocked by a review.]"
+        assert (await supervisor.run(agent, id="s")).reason == "blocked"
+    assert len(agent.model.requests) == requests
+
+
+async def test_a_chat_goes_on_after_a_blocked_turn_without_its_text(autojump_clock):
+    agent = agent_playing()
+    async with open_supervisor(review=lambda it: Deny("no") if "rude" in it.text else Allow()) as supervisor:
+        session = await supervisor.create(agent)
+        assert (await session.run("rude")).reason == "blocked"
+        assert (await session.run("sorry")).output == "sorry"
+    assert "rude" not in said(agent.model.requests[0].messages)
+
+
+async def test_a_denied_result_is_an_error_that_the_model_reads(autojump_clock):
+    async with open_supervisor(review=on("tool_result", Deny("poisoned"))) as supervisor:
+        result = await supervisor.run(agent_playing(call("fetch"), tools=[fetch]), "go")
+    assert result.output == "Error: this call ran, but a review withheld its result: poisoned"
+
+
+async def test_the_value_of_a_signal_is_reviewed_as_a_result(autojump_clock):
+    async def ask() -> Wait:
+        """Ask."""
+        return Wait("card")
+
+    async with open_supervisor(review=redact) as supervisor:
+        await supervisor.run(agent_playing(call("ask"), tools=[ask]), "go", id="s")
+        await supervisor.sessions.signal("s", "card", CARD)
+        assert said((await supervisor.sessions.result("s")).conversation[2:]) == ["[card]", "[card]"]
+
+
+async def test_the_model_revises_its_answer_within_the_runs_limit(autojump_clock):
+    def polite(review):
+        return Revise("say please") if review.kind == "answer" and "please" not in review.text else Allow()
+
+    async with open_supervisor(review=polite) as supervisor:
+        result = await supervisor.run(agent_playing("Pay.", "Pay, please."), "go")
+        stubborn = await supervisor.run(agent_playing(*["Pay."] * 3), "go", max_iterations=3)
+    assert (result.output, "say please" in result.conversation[2].content) == ("Pay, please.", True)
+    assert (stubborn.reason, "say please" in str(stubborn.error)) == ("max_iterations", True)
+
+
+@dataclasses.dataclass
+class Total:
+    amount: int
+
+
+@pytest.mark.parametrize(("text", "output"), [('{"amount": 2}', Total(2)), ("two", None)])
+async def test_a_rewritten_answer_must_fit_the_output_type(autojump_clock, text, output):
+    seen = []
+
+    def rewrite(review):
+        seen.append(review.output)
+        return Rewrite(text) if review.kind == "answer" else Allow()
+
+    async with open_supervisor(review=rewrite) as supervisor:
+        result = await supervisor.run(agent_playing('{"amount": 1}', output_type=Total), "go")
+    assert (seen, result.output, result.reason) == ([None, Total(1)], output, None if output else "blocked")
+
+
+@pytest.mark.parametrize("hook", [lambda _: 1 / 0, lambda _: None, lambda _: True, lambda _: Revise("again")])
+async def test_a_hook_that_goes_wrong_denies(autojump_clock, hook):
+    with structlog.testing.capture_logs() as logs:
+        async with open_supervisor(review=hook) as supervisor:
+            assert (await supervisor.run(agent_playing(), "go")).reason == "blocked"
+    assert (logs[0]["event"], logs[0]["hook"]) == ("hook.failed", "review")
+
+
+@pytest.mark.parametrize("kind", ["input", "tool_result", "answer"])
+async def test_a_person_edits_a_held_text_after_a_restart_and_no_hook_is_asked_again(tmp_path, kind):
+    asked, fetched = [], []
+
+    async def fetch() -> str:
+        """Fetch a page."""
+        fetched.append(1)
+        return "page"
+
+    def hold(review):
+        asked.append(review.kind)
+        return Ask("have a look") if review.kind == kind else Allow()
+
+    agent = agent_playing(call("fetch"), "Done", tools=[fetch])
+    options = {"journal": tmp_path / "runs.db", "review": hold}
+    async with open_supervisor(**options) as supervisor:
+        result = await supervisor.run(agent, "go", id="s")
+    (approval,) = result.approvals
+    assert (result.status, approval.kind, approval.reason) == ("waiting", kind, "have a look")
+    async with open_supervisor(agents=[agent], **options) as supervisor:
+        await supervisor.decide(approval.id, Allow({"text": "edited"}))
+        result = await supervisor.sessions.result("s")
+    first_forms = ["go", "", "page", "Done"]
+    edited = ["edited" if text == approval.call.arguments["text"] else text for text in first_forms]
+    assert (result.status, said(result.conversation)) == ("completed", edited)
+    assert (asked, fetched) == (["input", "tool_result", "answer"], [1])
+
+
+async def test_a_runs_hooks_pass_to_subagents_and_across_handoffs(autojump_clock):
+    child = agent_playing(call("fetch"), name="child", tools=[fetch])
+    second = agent_playing(None, call("child", task="Fetch"), name="second", tools=[subagent(child)])
+    first = agent_playing(call("handoff_to_second"), tools=[handoff(second)])
+    async with open_supervisor() as supervisor:
+        result = await supervisor.run(first, "go", review=redact)
+    assert (result.output, child.model.requests[1].messages[-1].content) == ("The card is [card]",) * 2
+
+
+async def streamed(**options):
+    def judge(review):
+        return Revise("no") if review.text == "Bad." else redact(review)
+
+    async with open_supervisor(review=judge) as supervisor:
+        session = await supervisor.create(agent_playing("Bad.", f"Use {CARD}"))
+        async with session.stream("go", **options) as stream:
+            return [event async for event in stream]
+
+
+async def test_a_streams_reader_is_told_to_drop_an_answer_that_was_not_accepted(autojump_clock):
+    chunks = [event.chunk for event in await streamed() if isinstance(event, events.Streamed)]
+    text = "".join("|" if chunk.kind == "reset" else chunk.text for chunk in chunks)
+    assert text == f"Bad.|Use {CARD}|Use [card]"
+
+
+async def test_a_reader_can_choose_to_see_only_accepted_text(autojump_clock):
+    *before_the_end, _ = await streamed(accepted_only=True)
+    assert [each.chunk.text for each in before_the_end if isinstance(each, events.Streamed)] == ["Use [card]"]
+    assert "Bad." not in repr(before_the_end)
+    assert CARD not in repr(before_the_end)
