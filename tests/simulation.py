@@ -4,6 +4,8 @@ The clock is virtual and Trio's scheduler is seeded. The journal is real SQLite,
 and take virtual time. A `Process` is one supervisor; it crashes by losing its journal on the spot, and
 nothing that it does afterwards counts. The model, the tools and the hooks watch the invariants.
 
+In a world that is `served`, each supervisor answers for the agent's sessions, and each is a new deploy.
+
 A session's prompt is its script: `plan NAME charge,look refund` asks for two calls, then one, and then
 answers. Each call carries a label, which is the same whenever the model is asked for that turn again.
 """
@@ -26,7 +28,7 @@ import structlog
 import trio
 import trio.testing
 
-from creche.agents import Agent, ConfigError, ToolContext, provider_for, tool
+from creche.agents import Agent, ConfigError, ToolContext, Wait, provider_for, tool
 from creche.supervisor import (
     Allow,
     Ask,
@@ -37,6 +39,7 @@ from creche.supervisor import (
     RetryPolicy,
     SessionBusy,
     events,
+    handoff,
     open_supervisor,
     subagent,
 )
@@ -48,15 +51,18 @@ MAX_SESSIONS = 2
 CHILDREN = {"team": "charge,look", "board": "refund,team"}
 """The subagents, and the plan that each is given."""
 TOOLS = ["charge", "look", "refund", "flaky", "broken", "slow", "forbidden", "missing", *CHILDREN]
+WAITS = {"pause": Wait("go", timeout=3), "nap": Wait(timeout=1)}
+SERVED_TOOLS = [*TOOLS, *WAITS, *WAITS, "handoff_to_relief"]
+FEWER_TOOLS = ["look", "refund", "pause"]
 FAULTS = ["500", "429", "401", "hang", "cut off", "permission", "shape", "on_event"]
 LIMITS = Limits(max_iterations=6, model_timeout=3, tool_timeout=2, max_restarts=1)
 
 
-def simulate(story, *, seed=0, journal=True):
+def simulate(story, *, seed=0, journal=True, served=False):
     """Run `await story(world)`, bring every session to its end, and check all that happened."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        world = World(seed, folder / "runs.db" if journal else None)
+        world = World(seed, folder / "runs.db" if journal else None, served)
         for patch in (
             mock.patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
             mock.patch("trio._core._run._r", random.Random(seed)),
@@ -111,6 +117,7 @@ class Mail:
     session: str
     sent: int
     acknowledged: float = math.inf
+    wakes: bool = False
 
 
 class Deps:
@@ -118,8 +125,12 @@ class Deps:
 
 
 class World:
-    def __init__(self, seed, path):
-        self.random, self.path = random.Random(seed), path
+    def __init__(self, seed, path, served):
+        self.random, self.path, self.served = random.Random(seed), path, served
+        self.deploys = 0
+        self.submitted, self.restricted, self.ever_cancelled = set(), set(), set()
+        self.signals = {}  # From a value to its session, and to when it was known to be recorded.
+        self.deadlines, self.approved_amounts = {}, {}  # By label.
         self.broken, self.history = [], []
         self.processes, self.opening, self.starting = {}, None, trio.Lock()
         self.writes, self.after_write = 0, lambda process: None
@@ -186,6 +197,8 @@ class World:
         for process in self.processes.values():
             process.failing_writes = 0
         await trio.sleep(1)
+        if self.served:
+            await self.leave_to_the_supervisors()
         if self.path and 1 in self.processes:
             await self.processes[1].stop()
         process = await self.process()
@@ -200,6 +213,7 @@ class World:
             self.results[name] = conversation = await process.finish(name)
             self.check_mail(name, conversation)
             self.check_effects(conversation)
+            self.check_signals(name, conversation)
         process.sessions.clear()
         await trio.sleep(1)
         self.deps = weakref.WeakSet(deps for deps in self.deps if deps.process is process)
@@ -208,6 +222,40 @@ class World:
         self.expect(not self.deps, "4: a finished session is not freed")
         counts = process.supervisor.statistics()
         self.expect(not (counts.running or counts.queued or counts.waiting), f"4: places leaked: {counts}")
+
+    async def leave_to_the_supervisors(self):
+        """Given only people's answers, every submitted session ends, and reads its waking mail."""
+        process = await self.process()
+        if process.drained:
+            if not self.path:
+                return
+            await process.stop()
+            process = await self.process()
+        with trio.move_on_after(300) as patience:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(process.approve_for_ever)
+                for name in sorted(self.submitted):
+                    self.note(f"leaves {name} to the supervisors")
+                    result = await process.supervisor.sessions.result(name)
+                    self.check_woken(name, result.conversation)
+                nursery.cancel_scope.cancel()
+        self.expect(not patience.cancelled_caught, "6: a session that could go on did not")
+
+    def check_woken(self, name, conversation):
+        read = [message.content for message in conversation]
+        for text, mail in self.mail.items():
+            if mail.session == name and mail.wakes and mail.acknowledged < math.inf:
+                self.expect(text in read or name in self.ever_cancelled, f"6: {text} woke nobody")
+
+    def check_signals(self, name, conversation):
+        """No signal ends two waits, and no wait times out while a signal that came in time is left."""
+        results = [message.content for message in conversation if message.role == "tool"]
+        taken = [text for text in results if text.startswith("signal ")]
+        self.expect(len(set(taken)) == len(taken), f"signals: taken twice in {taken}")
+        left = [at for value, (to, at) in self.signals.items() if to == name and value not in taken]
+        for label, result in labelled_results(conversation):
+            if "timed out: no signal" in result.content:
+                self.expect(all(at >= self.deadlines[label] for at in left), f"signals: {label} missed one")
 
     def check_mail(self, name, conversation):
         read = [message.content for message in conversation if message.content in self.mail]
@@ -221,14 +269,11 @@ class World:
 
     def check_effects(self, conversation):
         """What the model was told about each call is true."""
-        for message in conversation:
-            if message.tool_calls:
-                calls = {call.id: call for call in message.tool_calls}
-            elif message.role == "tool" and (label := calls[message.tool_call_id].arguments.get("label")):
-                if "did not run" in message.content:
-                    self.expect(not self.attempts[label], f"2: {label} ran, but: {message.content}")
-                if not message.is_error:
-                    self.expect(self.attempts[label], f"2: {label} has a result, but never ran")
+        for label, result in labelled_results(conversation):
+            if "did not run" in result.content:
+                self.expect(not self.attempts[label], f"2: {label} ran, but: {result.content}")
+            if not result.is_error:
+                self.expect(self.attempts[label], f"2: {label} has a result, but never ran")
 
 
 class Process:
@@ -240,10 +285,11 @@ class Process:
         self.sessions, self.names, self.active = {}, {}, []
         transport = httpx.MockTransport(self.reply)
         model = provider_for("openai-chat:m", base_url="http://127.0.0.1", api_key=KEY, transport=transport)
-        tools = [self.tool(name) for name in TOOLS if name not in ("missing", *CHILDREN)]
+        world.deploys += world.served
+        tools = [self.tool(name) for name in (*TOOLS, *WAITS) if name not in ("missing", *CHILDREN)]
         for name in CHILDREN:
             tools.append(subagent(Agent(model, name=name, tools=tools)))
-        self.agent = Agent(model, tools=tools)
+        self.agent = Agent(model, tools=[*tools, handoff(Agent(model, name="relief", tools=tools))])
 
     async def live(self, task_status):
         with self.scope:
@@ -257,6 +303,7 @@ class Process:
                     permission=self.permission,
                     shape=self.shape,
                     on_event=self.on_event,
+                    agents=[self.agent] if self.world.served else None,
                 ) as self.supervisor,
                 trio.open_nursery() as self.nursery,
             ):
@@ -320,6 +367,32 @@ class Process:
         if self.world.path and not (self.dead or self.world.disk_was_full):
             self.world.expect(self.world.stored(name), f"none lost: {name} was spawned, but is not recorded")
 
+    async def submit(self, name, plan, is_restricted):
+        if name in self.world.prompts:
+            return
+        prompt = self.world.prompts[name] = f"plan {name} {plan}"
+        tools = FEWER_TOOLS if is_restricted else None
+        await self.supervisor.sessions.submit(self.agent.name, prompt, id=name, tools=tools)
+        self.world.submitted.add(name)
+        if is_restricted:
+            self.world.restricted.add(name)
+
+    async def signal(self, name):
+        value = f"signal {self.note('signals')}"
+        await self.supervisor.sessions.signal(name, "go", value)
+        self.world.signals[value] = name, trio.current_time()
+
+    async def wake(self, name):
+        self.world.continued.add(name)
+        text = f"mail {len(self.world.mail)}"
+        self.world.mail[text] = mail = Mail(name, self.note(f"sends {text}"), wakes=True)
+        await self.supervisor.sessions.send(name, text, wake=True)
+        mail.acknowledged = self.note(f"sent {text}")
+
+    async def cancel_by_id(self, name):
+        self.world.ever_cancelled.add(name)
+        await self.supervisor.sessions.cancel(name)
+
     async def session(self, name):
         if name not in self.sessions:
             prompt = self.world.prompts.setdefault(name, f"plan {name} charge")
@@ -348,12 +421,20 @@ class Process:
     async def decide(self, allow, most=None):
         for approval in (await self.supervisor.approvals())[:most]:
             if allow:
-                self.world.allowed.add(approval.call.arguments["label"])
+                arguments = approval.call.arguments
+                self.world.allowed.add(arguments["label"])
+                self.world.approved_amounts[arguments["label"]] = arguments["amount"]
             await self.supervisor.decide(approval.id, Allow() if allow else Deny("no"))
 
     async def approve_until_none_waits(self):
         """A parked session needs nothing but its answers."""
         while (counts := self.supervisor.statistics()).waiting or counts.running or counts.queued:
+            with contextlib.suppress(ConfigError):
+                await self.decide(True)
+            await trio.sleep(1)
+
+    async def approve_for_ever(self):
+        while True:
             with contextlib.suppress(ConfigError):
                 await self.decide(True)
             await trio.sleep(1)
@@ -412,14 +493,14 @@ class Process:
         calls = []
         for index, kind in enumerate(plan[turn].split(",") if turn < len(plan) else ()):
             label = f"{name}/{turn}.{index}"
-            arguments = {"task": f"plan {label} {CHILDREN[kind]}"} if kind in CHILDREN else {"label": label}
-            calls.append((f"call_{turn}_{index}", kind, json.dumps(arguments)))
+            calls.append((f"call_{turn}_{index}", kind, json.dumps(arguments_for(kind, label))))
         return httpx.Response(200, json=completion("Working." if calls else "Done.", *calls))
 
     def tool(self, name):
-        world, idempotent = self.world, name in ("look", "flaky")
+        world, idempotent = self.world, name in ("look", "flaky", *WAITS)
+        default = world.deploys // 2
 
-        async def function(label: str, context: ToolContext) -> str:
+        async def function(label: str, context: ToolContext, amount: int = default) -> str | Wait:
             if self.dead:
                 await trio.sleep_forever()
             self.note(f"{name} {label} starts")
@@ -429,6 +510,11 @@ class Process:
             world.expect(label not in world.closed, f"2: {label} runs after its run has ended")
             world.expect(idempotent or len(keys) == 1, f"2: {label} runs twice")
             world.expect(len(set(keys)) == 1, f"2: {label} has the keys {keys}")
+            world.expect(
+                world.approved_amounts.get(label, amount) == amount, f"7: {label} has other arguments"
+            )
+            is_restricted = label.partition("/")[0] in world.restricted
+            world.expect(name in FEWER_TOOLS or not is_restricted, f"7: {label} is not one of its tools")
             if world.path:
                 marks = marks_of(label, world.stored(context.session_id))
                 world.expect(marks[-1:] == ["started"], f"2: {label} runs, and the journal has {marks}")
@@ -438,12 +524,16 @@ class Process:
                 await (trio.sleep_forever() if name == "slow" else world.pause(0.5))
             if name == "broken" or (name == "flaky" and len(keys) == 1):
                 raise RuntimeError("the tool failed")
-            return f"did {label}"
+            if name in WAITS:
+                world.deadlines[label] = trio.current_time() + WAITS[name].timeout
+            return WAITS.get(name, f"did {label}")
 
         return tool(function, name=name, description=name, idempotent=idempotent)
 
     async def permission(self, request):
         call = request.call
+        if not call.arguments:
+            return Allow()
         label = call.arguments.get("label") or call.arguments["task"].split()[1]
         with self.at_work(label):
             await self.world.pause(0.05)
@@ -479,7 +569,10 @@ class Process:
         pairs = [([call.id for call in m.tool_calls], m.tool_call_id) for m in result.conversation]
         world.expect(result.status == "waiting" or is_paired(pairs), f"1: {name} ended with {pairs}")
         world.expect(result.reason != "crash" or "hook failed" in str(result.error), f"crash: {result.error}")
-        if result.reason not in ("approval", "suspended", "journal"):  # Its results are final.
+        if result.status != "waiting" and result.reason not in (
+            "suspended",
+            "journal",
+        ):  # Its results are final.
             world.closed.update(c.arguments.get("label") for m in result.conversation for c in m.tool_calls)
         if result.reason == "cancelled":
             world.cancelled.add(name)
@@ -487,6 +580,20 @@ class Process:
             for text, mail in world.mail.items():
                 if mail.session == name and mail.acknowledged < world.last_reply.get((self, name), 0):
                     world.expect(text in texts, f"mail: {name} completed without reading {text}")
+
+
+def arguments_for(kind, label):
+    if kind in CHILDREN:
+        return {"task": f"plan {label} {CHILDREN[kind]}"}
+    return {} if kind.startswith("handoff") else {"label": label}
+
+
+def labelled_results(conversation):
+    for message in conversation:
+        if message.tool_calls:
+            calls = {call.id: call for call in message.tool_calls}
+        elif message.role == "tool" and (label := calls[message.tool_call_id].arguments.get("label")):
+            yield label, message
 
 
 def is_paired(messages):

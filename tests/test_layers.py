@@ -21,12 +21,13 @@ SUPERVISOR = {
     "_journal": {"_record"},
     "_sessions": {"_record", "_policy", "_journal"},
     "_capacity": {"_record", "_policy"},
+    "_rows": {"_record", "_policy"},
     "_run": {"_record", "events", "_policy", "_journal", "_sessions", "_capacity"},
-    "_fleet": {"_record", "events", "_policy", "_journal", "_sessions", "_capacity", "_run"},
-    "_pools": {PUBLIC, "_record", "_policy", "_sessions", "_fleet"},
+    "_fleet": {"_record", "events", "_policy", "_journal", "_sessions", "_capacity", "_rows", "_run"},
+    "_pools": {PUBLIC, "_record", "_policy", "_sessions", "_rows", "_fleet"},
     "cluster": {PUBLIC, "_policy", "_sessions", "_fleet"},
     "otel": {PUBLIC},
-    "batch": {PUBLIC},
+    "batch": {PUBLIC, "_policy", "_rows"},
     "_cli": {PUBLIC},
 } | {name: set() for name in EVERYWHERE}
 """What each may import, besides `agents` and the three modules that are for everyone."""
@@ -77,7 +78,9 @@ def may_import(module, target):
 
 
 def test_every_import_goes_down():
-    upward = [(module, to) for module in sorted(FILES) for to in IMPORTS[module] if not may_import(module, to)]
+    upward = [
+        (module, to) for module in sorted(FILES) for to in IMPORTS[module] if not may_import(module, to)
+    ]
     assert upward == []
 
 

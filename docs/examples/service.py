@@ -1,4 +1,4 @@
-"""A support agent behind FastAPI: tenants take turns, tokens stream, and approvals survive a restart.
+"""A support agent behind FastAPI: tenants take turns, tokens stream, and work survives a restart.
 
     pip install fastapi uvicorn
     MODEL=anthropic:claude-sonnet-5-5 uvicorn --app-dir docs/examples service:app
@@ -7,6 +7,7 @@
     curl localhost:8000/acme/approvals
     curl localhost:8000/acme/approvals --json '{"id": "...", "allow": true}'
 
+The pool is given its `agents`, so after a restart it goes on with their sessions by itself.
 The tenant comes from the path, for brevity. A real service takes it from the caller's credentials.
 """
 
@@ -22,7 +23,17 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from creche.agents import Agent, CrecheError, ToolContext
-from creche.supervisor import Allow, Approval, Ask, AsyncioPool, Deny, PermissionRequest, Result, events
+from creche.supervisor import (
+    Allow,
+    Approval,
+    Ask,
+    AsyncioPool,
+    Deny,
+    PermissionRequest,
+    Result,
+    events,
+    subagent,
+)
 
 
 async def refund(order: int, amount: int, context: ToolContext) -> str:
@@ -32,18 +43,22 @@ async def refund(order: int, amount: int, context: ToolContext) -> str:
 
 
 def permission(request: PermissionRequest) -> Allow | Ask:
-    return Ask("large refund") if request.call.arguments["amount"] > 100 else Allow()
+    return Ask("large refund") if request.call.arguments.get("amount", 0) > 100 else Allow()
 
 
-agent = Agent(os.environ["MODEL"], instructions="You help a shop's customers.", tools=[refund])
-pool = AsyncioPool(permission=permission, journal=os.environ.get("JOURNAL", "service.db"))
+model = os.environ["MODEL"]
+disputes = Agent(model, name="disputes", instructions="You settle disputed charges.", tools=[refund])
+support = Agent(
+    model, name="support", instructions="You help a shop's customers.", tools=[refund, subagent(disputes)]
+)
+pool = AsyncioPool(agents=[support], permission=permission, journal=os.environ.get("JOURNAL", "service.db"))
 
 
 @contextlib.asynccontextmanager
 async def lifespan(_: FastAPI) -> AsyncGenerator[None]:
     async with pool:
         yield
-        await pool.drain(10)  # Whatever takes longer is suspended, and goes on at its next run.
+        await pool.drain(10)  # Whatever takes longer is suspended, and goes on at the next start.
 
 
 app = FastAPI(lifespan=lifespan)
@@ -64,9 +79,8 @@ async def chat(tenant: str, number: int, said: Said) -> StreamingResponse:
 
     async def stream() -> AsyncGenerator[str]:
         try:
-            session = await pool.create(
-                agent, id=f"{tenant}/{number}", group=tenant, metadata={"tenant": tenant}
-            )
+            id = f"{tenant}/{number}"
+            session = await pool.create(support, id=id, group=tenant, metadata={"tenant": tenant, "chat": id})
             async with session.stream(said.text) as happenings:  # If the browser leaves, the run goes on.
                 async for event in happenings:
                     if isinstance(event, events.Streamed) and event.chunk.kind in ("content", "reset"):
@@ -89,16 +103,17 @@ async def approvals(tenant: str) -> list[dict[str, Any]]:
 
 @app.post("/{tenant}/approvals")
 async def decide(tenant: str, decision: Decision) -> dict[str, Any]:
+    """Answer an approval, and say what the chat came to, or that it waits for another."""
     approval = next((each for each in await pending(tenant) if each.id == decision.id), None)
     if approval is None:
         raise HTTPException(404, "no such approval is pending")
-    await pool.decide(approval.id, Allow() if decision.allow else Deny("a manager said no"))
-    # If this process parked the session, this joins its run. After a restart, this is what resumes it.
-    return summary(await pool.run(agent, id=approval.session_id, group=tenant))
+    answer = Allow() if decision.allow else Deny("a manager said no")
+    await pool.sessions.decide(approval.id, answer, by=f"a manager of {tenant}")
+    return summary(await pool.sessions.result(approval.metadata["chat"], through_waits=False))
 
 
 async def pending(tenant: str) -> list[Approval]:
-    return [each for each in await pool.approvals() if each.metadata.get("tenant") == tenant]
+    return [each for each in await pool.sessions.approvals() if each.metadata.get("tenant") == tenant]
 
 
 def summary(result: Result) -> dict[str, Any]:

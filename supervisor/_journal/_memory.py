@@ -244,7 +244,8 @@ class MemoryJournal:
             self._pinned[session.id] = session
             return
         self._pinned.pop(session.id, None)
-        if is_served or session.decisions or _can_be_resumed(session):
+        has_waited = session.run.stops > 1  # So its caller has gone, and may come back with only its id.
+        if is_served or has_waited or session.decisions or _can_be_resumed(session):
             self._recent[session.id] = session
             self._recent.move_to_end(session.id, last=bool(session.spent))  # The first to go did nothing.
             if len(self._recent) > self._max_recent:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -9,7 +10,6 @@ import attrs
 import trio
 from msgspec import Struct
 
-from ... import supervisor  # Its `events` load when the first is made, and many programs make none.
 from ...agents import Chunk, Message, ProviderError, Reply, Request, ToolCall
 from ...agents._base import (
     Hook,
@@ -29,6 +29,14 @@ if TYPE_CHECKING:
     from ..events import Event
 
 _NOTHING = contextlib.nullcontext()
+
+
+@functools.cache
+def _events() -> Any:
+    """The module of events. It loads when the first is made, and many programs make none."""
+    from .. import events
+
+    return events
 
 
 class Stream(Protocol):
@@ -74,7 +82,7 @@ class Listeners(Struct, eq=False):
 
     async def run_started(self, agent: str, parent_id: str | None) -> None:
         if self._want_events:
-            await self._emit(supervisor.events.RunStarted, agent=agent, parent_id=parent_id)
+            await self._emit(_events().RunStarted, agent=agent, parent_id=parent_id)
 
     def want_the_end(self, result: Result) -> bool:
         return bool(self._hooks or self._config.on_phase or result.status == "failed")
@@ -87,11 +95,11 @@ class Listeners(Struct, eq=False):
         if self._config.on_phase and result.reason != "suspended":
             await self._call("on_phase", self._config.on_phase, "done")
         for hook in self._hooks:
-            await self._call("on_event", hook, supervisor.events.RunEnded(session_id=self._id, result=result))
+            await self._call("on_event", hook, _events().RunEnded(session_id=self._id, result=result))
 
     async def model_call_started(self, model: str, request: Request) -> None:
         if self._want_events:
-            await self._emit(supervisor.events.ModelCallStarted, model=model, request=request)
+            await self._emit(_events().ModelCallStarted, model=model, request=request)
         if self._config.on_phase and self._phase != "thinking":
             self._phase = "thinking"
             self._call_soon("on_phase", self._config.on_phase, "thinking")
@@ -104,7 +112,7 @@ class Listeners(Struct, eq=False):
             self._phase = "answering"
             self._call_soon("on_phase", self._config.on_phase, "answering")
         for stream in self._streams.get(self._id, ()):
-            stream.put(supervisor.events.Streamed(session_id=self._id, chunk=chunk))
+            stream.put(_events().Streamed(session_id=self._id, chunk=chunk))
         if self._config.on_chunk:
             self._call_soon("on_chunk", self._config.on_chunk, chunk)
 
@@ -118,7 +126,7 @@ class Listeners(Struct, eq=False):
         if self._want_events:
             elapsed = trio.current_time() - began
             await self._emit(
-                supervisor.events.ModelCallEnded,
+                _events().ModelCallEnded,
                 model=model,
                 elapsed=elapsed,
                 reply=reply,
@@ -141,11 +149,11 @@ class Listeners(Struct, eq=False):
     async def tool_call_started(self, call: ToolCall, arguments: Object, key: str) -> None:
         if self._want_events:  # A copy, so that no listener changes a call that has been decided.
             shown = attrs.evolve(call, arguments=plain(arguments))
-            await self._emit(supervisor.events.ToolCallStarted, call=shown, idempotency_key=key)
+            await self._emit(_events().ToolCallStarted, call=shown, idempotency_key=key)
 
     async def tool_call_ended(self, call: ToolCall, key: str, result: Message) -> None:
         if self._want_events:
-            await self._emit(supervisor.events.ToolCallEnded, call=call, idempotency_key=key, result=result)
+            await self._emit(_events().ToolCallEnded, call=call, idempotency_key=key, result=result)
 
     async def retrying(
         self, error: BaseException, attempt: int, delay: float, call: ToolCall | None = None
@@ -154,13 +162,13 @@ class Listeners(Struct, eq=False):
             event = "tool.retrying" if call else "model.retrying"
             warn(event, session_id=self._id, attempt=attempt, delay=round(delay, 2), error=describe(error))
         if self._want_events:
-            await self._emit(supervisor.events.Retrying, error=error, attempt=attempt, delay=delay, call=call)
+            await self._emit(_events().Retrying, error=error, attempt=attempt, delay=delay, call=call)
 
     async def restarting(self, error: Exception, attempt: int, delay: float) -> None:
         warn("session.restarting", session_id=self._id, attempt=attempt, traceback=trace(error))
         if self._shown:
             await self._reset()
-        await self._emit(supervisor.events.Restarting, error=error, attempt=attempt, delay=delay)
+        await self._emit(_events().Restarting, error=error, attempt=attempt, delay=delay)
 
     async def _emit(self, kind: type["Event"], **fields: Any) -> None:
         event = kind(session_id=self._id, **fields)
@@ -171,8 +179,8 @@ class Listeners(Struct, eq=False):
         for hook in self._hooks:
             await self._call("on_event", hook, event)
         if self._config.on_tool_progress and kind in (
-            supervisor.events.ToolCallStarted,
-            supervisor.events.ToolCallEnded,
+            _events().ToolCallStarted,
+            _events().ToolCallEnded,
         ):
             await self._call("on_tool_progress", self._config.on_tool_progress, event)
 

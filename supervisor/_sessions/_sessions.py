@@ -169,9 +169,12 @@ class Sessions:
             check_number("after", after, whole=True, zero=True)
         return Watch(self._journal, checked_id(id), -1 if after is None else after, follow=follow)
 
-    async def result(self, id: str | int, *, agent: Agent | None = None) -> Result:
+    async def result(
+        self, id: str | int, *, agent: Agent | None = None, through_waits: bool = True
+    ) -> Result:
         """Wait until the session's run has ended, in whichever process. It waits through waits.
 
+        Without `through_waits`, it also returns once the run waits for something that has yet to happen.
         A typed output is an instance of its type if this process has imported that, or `agent` is given.
         """
         await trio.lowlevel.checkpoint()
@@ -179,8 +182,8 @@ class Sessions:
         with Changes(self._journal, id) as changes:
             while True:
                 standing = await read_known(self._journal, id)
-                has_ended = standing.record.run.ended and not isinstance(standing.state, Waiting)
-                if has_ended and not standing.is_under_way:
+                has_stopped = standing.record.run.ended is not None and not standing.is_under_way
+                if has_stopped and not (through_waits and isinstance(standing.state, Waiting)):
                     return self._result_of(standing, agent)
                 await changes.wait()
 

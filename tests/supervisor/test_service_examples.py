@@ -118,6 +118,16 @@ def test_an_approval_is_decided_after_the_service_was_killed(model):
     assert len(model.requests) == 2
 
 
+def test_a_subagents_approval_is_decided_after_the_service_was_killed(model):
+    task = json.dumps({"task": 'refund {"order": 17, "amount": 250}'})
+    with service(model, stop=signal.SIGKILL) as client:
+        assert '"waiting"' in client.post("/acme/chats/1", json={"text": f"disputes {task}"}).text
+    with service(model) as client:
+        [approval] = client.get("/acme/approvals").json()
+        result = client.post("/acme/approvals", json={"id": approval["id"], "allow": True}).json()
+    assert (result["output"], len(model.requests)) == ("Refunded 250 on acme's order 17.", 4)
+
+
 def worker(model):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = [sys.executable, EXAMPLES / "queue_worker.py"]

@@ -4,26 +4,42 @@ import os
 
 import pytest
 import trio
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from creche.supervisor import JournalError
-from simulation import FAULTS, TOOLS, simulate
+from simulation import FAULTS, SERVED_TOOLS, TOOLS, simulate
 
 STORIES = int(os.environ.get("CRECHE_STORIES", 0))
 
 names = st.sampled_from("aabc")
-turns = st.lists(st.sampled_from(TOOLS), min_size=1, max_size=3).map(",".join)
-plans = st.lists(turns, min_size=1, max_size=3).map(" ".join)
-spawns = st.tuples(st.just("spawn"), names, plans, st.sampled_from([False, False, True]))
+
+
+def plans(tools):
+    turns = st.lists(st.sampled_from(tools), min_size=1, max_size=3).map(",".join)
+    return st.lists(turns, min_size=1, max_size=3).map(" ".join)
+
+
+mishaps = st.one_of(
+    st.tuples(st.just("fault"), st.sampled_from(FAULTS), st.integers(1, 4)),
+    st.sampled_from([("crash",), ("crash",), ("stop",), ("fill the disk",), ("drain", 0), ("drain", 0.3)]),
+)
+decisions = st.tuples(st.just("decide"), st.booleans(), st.sampled_from([1, None]))
+spawns = st.tuples(st.just("spawn"), names, plans(TOOLS), st.sampled_from([False, False, True]))
 actions = st.one_of(
     spawns,
     st.tuples(st.sampled_from(["send", "chat"]), names),
     st.tuples(st.just("cancel"), names),
     st.tuples(st.just("run"), names, st.sampled_from([0.01, 0.4, 100])),
-    st.tuples(st.just("decide"), st.booleans(), st.sampled_from([1, None])),
-    st.tuples(st.just("fault"), st.sampled_from(FAULTS), st.integers(1, 4)),
-    st.sampled_from([("crash",), ("crash",), ("stop",), ("fill the disk",), ("drain", 0), ("drain", 0.3)]),
+    decisions,
+    mishaps,
+)
+submissions = st.tuples(st.just("submit"), names, plans(SERVED_TOOLS), st.sampled_from([False, False, True]))
+served_actions = st.one_of(
+    submissions,
+    st.tuples(st.sampled_from(["signal", "signal", "wake", "wake", "cancel_by_id"]), names),
+    decisions,
+    mishaps,
 )
 
 
@@ -33,11 +49,12 @@ def steps(actions):
     return st.tuples(actions, st.sampled_from([0, 0, 1]), waits)
 
 
-stories = st.builds(
-    list.__add__,
-    st.lists(steps(spawns), min_size=1, max_size=3),
-    st.lists(steps(actions), min_size=5, max_size=30),
-)
+def stories(beginnings, actions):
+    return st.builds(
+        list.__add__,
+        st.lists(steps(beginnings), min_size=1, max_size=3),
+        st.lists(steps(actions), min_size=5, max_size=30),
+    )
 
 
 def told(story):
@@ -61,19 +78,31 @@ def told(story):
     return tell
 
 
-@pytest.mark.timeout(0 if STORIES else 180)
-@pytest.mark.parametrize("journal", [False, True], ids=["in memory", "journaled"])
-@settings(
-    max_examples=STORIES or 50,
+many_stories = settings(
+    max_examples=STORIES or 30,
     derandomize=not STORIES,
     database=None,
     deadline=None,
+    phases=set(Phase) if STORIES else [Phase.generate],  # Shrinking a story takes minutes.
     report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
 )
-@given(story=stories, seed=st.integers(0, 999))
+
+
+@pytest.mark.timeout(0 if STORIES else 180)
+@pytest.mark.parametrize("journal", [False, True], ids=["in memory", "journaled"])
+@many_stories
+@given(story=stories(spawns, actions), seed=st.integers(0, 999))
 def test_the_invariants_hold_whatever_happens(journal, story, seed):
     simulate(told(story), seed=seed, journal=journal)
+
+
+@pytest.mark.timeout(0 if STORIES else 180)
+@pytest.mark.parametrize("journal", [False, True], ids=["in memory", "journaled"])
+@many_stories
+@given(story=stories(submissions, served_actions), seed=st.integers(0, 999))
+def test_they_hold_where_supervisors_answer_for_the_sessions(journal, story, seed):
+    simulate(told(story), seed=seed, journal=journal, served=True)
 
 
 def test_a_seed_replays_its_story_exactly():

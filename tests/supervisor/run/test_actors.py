@@ -133,7 +133,8 @@ async def test_a_handoff_gives_the_conversation_to_the_other_agent_for_good(auto
         assert (result.output, result.iterations) == (Refund(40), 3)
         assert (await session.run('{"amount": 1}')).output == Refund(1)
         assert (await supervisor.sessions.get("s")).agent == "billing"
-    assert said(billing.model.requests[0].messages[:2]) == ["Bill.", "My money"]
+    instructions, question = said(billing.model.requests[0].messages[:2])
+    assert (instructions.startswith("Bill."), question) == (True, "My money")
     assert len(support.model.requests) == 1
 
 

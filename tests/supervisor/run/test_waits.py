@@ -5,7 +5,7 @@ import trio
 
 from creche.agents import ConfigError, Wait
 from creche.agents.testing import call
-from creche.supervisor import AlreadyDecided, Allow, Ask, Limits, open_sessions, open_supervisor, subagent
+from creche.supervisor import Allow, AlreadyDecided, Ask, Limits, open_sessions, open_supervisor, subagent
 from scripts import agent_playing, reaches, said
 
 DAY = 86_400
