@@ -249,7 +249,7 @@ async def test_running_a_subagents_id_names_the_session_to_resume(journal, paren
     async with open_sessions(journal) as sessions:
         for approval in approvals:
             await sessions.decide(approval.id, Allow())
-    with pytest.raises(ConfigError, match="it is a subagent's. Run session 's'"):
+    with pytest.raises(ConfigError, match=r"it is a subagent's\. Run session 's'"):
         await resumed(journal, parent, id=approvals[0].session_id)
     assert (await resumed(journal, parent)).output == "refunded"
     assert sorted(ran) == [(1, 10), (2, 10)]

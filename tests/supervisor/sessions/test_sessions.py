@@ -142,7 +142,7 @@ async def test_sessions_are_filtered_paged_and_counted(sessions):
     assert [await ids(group="x"), await ids(agent="echo"), await ids(status="waiting")] == ["acd", "abc", "d"]
     assert await ids(newest_first=True, after="c") == "ba"
     assert await sessions.counts(group="x") == {"completed": 2, "waiting": 1}
-    with pytest.raises(ConfigError, match="no status 'wating'.*waiting"):
+    with pytest.raises(ConfigError, match=r"no status 'wating'.*waiting"):
         await sessions.list(status="wating")
 
 
