@@ -338,3 +338,50 @@ async def test_a_full_mailbox_says_so(autojump_clock):
             await session.send("more")
         with pytest.raises(ConfigError, match="10,000 unread"):
             await session.send("more")
+
+
+async def test_a_first_job_that_comes_again_does_not_resume_a_later_turn(autojump_clock):
+    agent = agent_for("first", call("wait", seconds=9), "second")
+    async with open_supervisor() as supervisor:
+        session = await supervisor.spawn(agent, "one", id="s")
+        await session.result()
+        with trio.move_on_after(2):
+            await session.run("two")
+        assert (await supervisor.run(agent, "one", id="s")).output == "first"
+    assert len(agent.model.requests) == 2
+
+
+async def test_a_supervisor_inside_a_tool_waits_when_it_is_drained(autojump_clock):
+    async def nested() -> str:
+        """Run a fleet of its own."""
+        async with open_supervisor() as inner:
+            await inner.spawn(agent_for(call("wait", seconds=9), "done"), "go")
+            await inner.drain()
+            return f"drained at {trio.current_time():g}"
+
+    agent = Agent(
+        ScriptedModel([call("nested"), lambda request: request.messages[-1].content]), tools=[nested]
+    )
+    async with open_supervisor() as supervisor:
+        assert (await supervisor.run(agent, "go")).output == "drained at 11"
+
+
+async def test_watching_for_repeats_reads_each_call_once(autojump_clock):
+    class Counted(dict):
+        reads = 0
+
+        def items(self):
+            Counted.reads += 1
+            return super().items()
+
+    async def reads_in(steps):
+        calls = [call("add", a=number, b=0) for number in range(steps)]
+        script = [attrs.evolve(each, id=f"c{number}") for number, each in enumerate(calls)]
+        for each in script:
+            object.__setattr__(each, "arguments", Counted(each.arguments))
+        Counted.reads = 0
+        async with open_supervisor(limits=Limits(max_repeats=3, max_iterations=999)) as supervisor:
+            assert (await supervisor.run(agent_for(*script, "done"), "go")).status == "completed"
+        return Counted.reads
+
+    assert 0 < await reads_in(40) <= 4 * await reads_in(10)

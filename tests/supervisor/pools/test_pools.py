@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from creche.agents import Agent, ConfigError, ProviderError, tool
+from creche.agents import Agent, ConfigError, ProviderError, ToolContext, tool
 from creche.agents.testing import ScriptedModel, call
 from creche.supervisor import (
     Allow,
@@ -39,6 +39,7 @@ from creche.supervisor import (
     Supervisor,
     events,
 )
+from scripts import agent_playing
 from support import completion, http, serving
 
 WAIT = 30  # Only a failing test waits this long.
@@ -671,3 +672,24 @@ async def test_a_hundred_pools_leave_no_thread_or_socket_behind(tmp_path):
 def test_only_naming_a_pool_imports_asyncio():
     text = "import sys, creche.supervisor as s; print('asyncio' in sys.modules, s.AsyncioPool.__name__)"
     assert subprocess.check_output([sys.executable, "-c", text], text=True) == "False AsyncioPool\n"
+
+
+@pytest.mark.parametrize("hook", ["permission", "review", "on_event", "shape", "retry"])
+def test_a_hook_that_exits_harms_no_other_session(hook):
+    ran = []
+
+    def effect(context: ToolContext) -> str:
+        """Take effect."""
+        ran.append(context.session_id)
+
+    def exit_for_one(about):
+        if about.session_id == "doomed":
+            sys.exit(1)
+        return about.messages if hook == "shape" else Allow()
+
+    agent = agent_playing(call("effect"), tools=[effect])
+    failing = Agent(ScriptedModel([ProviderError("busy", status=503)]))
+    with Pool(**{hook: exit_for_one}) as pool:
+        pool.spawn(failing if hook == "retry" else agent, "go", id="doomed", max_iterations=2).result()
+        assert pool.run(agent, "go", id="other").status == "completed"
+    assert ran == (["doomed", "other"] if hook == "on_event" else ["other"])

@@ -9,6 +9,7 @@ from creche.supervisor import (
     Allow,
     ConversationalChain,
     Limits,
+    RateLimit,
     Rules,
     RunError,
     SequentialChain,
@@ -16,6 +17,7 @@ from creche.supervisor import (
     open_supervisor,
     subagent,
 )
+from scripts import agent_playing
 
 
 async def wait(seconds: float) -> str:
@@ -184,3 +186,15 @@ async def test_cancelling_a_waiting_child_lets_its_parent_go_on(autojump_clock):
         await (await supervisor.create(child, id=approval.session_id)).cancel()
         await trio.sleep(5)
         assert "cancelled" in (await session.result()).output
+
+
+async def test_a_throttled_subagent_lends_its_parents_place_to_other_models(autojump_clock):
+    child = Agent(ScriptedModel(lambda _: "done", name="scarce"), name="child")
+    parent = agent_playing(call("child", task="Do it"), tools=[subagent(child)])
+    other = Agent(ScriptedModel(["at once"], name="other"))
+    async with open_supervisor(max_sessions=2, rate_limits={"scarce": RateLimit(requests_per_minute=2)}) as supervisor:
+        for _ in range(4):
+            await supervisor.spawn(parent, "go")
+        await trio.sleep(1)
+        await supervisor.run(other, "go")
+    assert other.model.called_at == [1]
