@@ -13,7 +13,6 @@ import trio
 from ...agents import Agent, CrecheError
 from ...agents._base import Hook, call_hook, describe, protected
 from .._errors import SessionBusy
-from .._journal import Stored
 from .._log import warn
 from .._policy import Defaults, RunRequest, config_for
 from .._record import NEVER, Active, SessionInfo, Suspended, listing_of
@@ -87,24 +86,24 @@ class Scheduler:
         due = await self._journal.due(agents=self._agents, queue=None, limit=room, skip=skip)
         if due.ids:
             async with trio.open_nursery() as nursery:
-                for id, stored in zip(due.ids, await self._read(due.ids), strict=True):
-                    await self._consider(id, stored, nursery)
+                for id, standing in zip(due.ids, await self._read(due.ids), strict=True):
+                    await self._consider(id, standing, nursery)
         return 0 if len(due.ids) == room else due.next_at
 
-    async def _read(self, ids: Sequence[str]) -> list[Stored | None]:
+    async def _read(self, ids: Sequence[str]) -> list[Standing | None]:
         """One damaged record must not keep the others from being read."""
         try:
-            return list(await self._journal.read_many(ids))
+            found = await self._journal.read_many(ids)
+            return [await standing_of(self._journal, stored) if stored else None for stored in found]
         except CrecheError as error:
             if len(ids) > 1:
                 return [each for id in ids for each in await self._read([id])]
             warn("session.not_resumed", session_id=ids[0], error=str(error))
             return [None]
 
-    async def _consider(self, id: str, stored: Stored | None, nursery: trio.Nursery) -> None:
-        if stored is None:
+    async def _consider(self, id: str, standing: Standing | None, nursery: trio.Nursery) -> None:
+        if standing is None:
             return await self._rest(id)
-        standing = await standing_of(self._journal, stored)
         if isinstance(standing.state, Active) or not self._is_serving:
             return None
         until = self._not_before(standing)

@@ -74,6 +74,19 @@ async def submitted(agent, work, record, *, one_by_one=False):
                 nursery.start_soon(one, job)
 
 
+async def queued(agent, work, record):
+    """All the jobs are submitted, one after another, before any supervisor has their agent."""
+
+    async def one(job):
+        record(job, answer(await supervisor.sessions.result(ids[job])))
+
+    async with creche.supervisor.open_sessions(options(work)["journal"]) as sessions:
+        ids = [await sessions.submit(agent, prompt) for prompt in prompts(work)]
+    async with open_supervisor(agents=[agent], **options(work)) as supervisor, trio.open_nursery() as nursery:
+        for job in range(work.sessions):
+            nursery.start_soon(one, job)
+
+
 async def streamed(agent, work, record):
     texts = [[] for _ in range(work.sessions)]
 
@@ -151,6 +164,7 @@ def prepare(work):
         "creche": (trio.run, streamed if work.chunks else together),
         "Supervisor.map": (trio.run, mapped),
         "submit": (trio.run, submitted),
+        "submit first": (trio.run, queued),
         "submit in turn": (trio.run, functools.partial(submitted, one_by_one=True)),
         "lateness": (trio.run, lateness),
         "Pool.submit": (pool_submit,),

@@ -103,7 +103,8 @@ def submitted(bench):
     cases = {
         f"{bench.scaled(1000):,} sessions, `map` with a journal": {"who": "Supervisor.map"},
         "`submit` and `result`, all at once": {"who": "submit"},
-        "The same, submitted one after another": {"who": "submit in turn"},
+        "Submitted one after another, and then run": {"who": "submit first"},
+        "Submitted one after another, while they run": {"who": "submit in turn"},
     }
     return variations(bench, {name: case | {"journal": True} for name, case in cases.items()})
 

@@ -4,6 +4,7 @@ import signal
 
 import attrs
 import pytest
+import structlog
 import trio
 
 from creche.agents import Agent, ConfigError, Message, ProviderError, Reply, ToolContext, Usage, tool
@@ -584,6 +585,26 @@ async def test_a_damaged_session_is_refused_and_harms_no_other(journal, sql, dam
             raise found["order"].error
         await supervisor.forget("order")
         assert (await supervisor.run(scripted("Afresh"), "Pay", id="order")).output == "Afresh"
+
+
+@pytest.mark.parametrize("damaged", ["session = 'order'", "session <> 'order'"], ids=["itself", "subagent"])
+async def test_a_damaged_session_that_is_due_is_met_once_and_holds_up_no_other(
+    journal, sql, monkeypatch, damaged
+):
+    monkeypatch.setattr("creche.supervisor._fleet._scheduler._REST", 0)
+    clerk = subagent(Till().agent(call("charge")), name="clerk")
+    agent = scripted(call("clerk", task="Charge"), "One", "Two", tools=[clerk])
+    waiting = await run(journal, agent, permission=Rules(allow="clerk", ask="charge"))
+    async with open_sessions(journal) as sessions:
+        await sessions.decide(waiting.approvals[0].id, Allow())
+        sql(f"UPDATE entries SET entry = 'oops' WHERE {damaged} AND seq = 1")
+        first = await sessions.submit(agent, "Hi")
+    with structlog.testing.capture_logs() as logs:
+        async with open_supervisor(journal=journal, agents=[agent]) as supervisor:
+            assert (await supervisor.sessions.result(first)).output == "One"
+            second = await supervisor.sessions.submit(agent, "Hi")
+            assert (await supervisor.sessions.result(second)).output == "Two"
+    assert [(each["session_id"], "damaged" in each["error"]) for each in logs] == [("order", True)]
 
 
 async def test_the_journal_needs_none_of_the_threads_that_tools_use(journal):
