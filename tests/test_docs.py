@@ -19,8 +19,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def python(*arguments, cwd):
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+def python(*arguments, cwd, input=None):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, input=input, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -64,6 +65,20 @@ def test_the_react_example_answers_alone_and_in_a_chain(tmp_path):
     printed = python(ROOT / "docs/examples/react_chain.py", cwd=tmp_path)
     assert "Observation: HELLO WORLD\nThought: That is it.\nFinal Answer: HELLO WORLD" in printed
     assert printed.endswith("{'output': 'GOOD MORNING!'}\n")
+
+
+def test_the_long_chat_is_reviewed_and_summarised_and_goes_on_in_a_new_process(tmp_path):
+    example = ROOT / "docs/examples/long_chat.py"
+    python(example, cwd=tmp_path, input=f"Order 17 {'is late and ' * 80}\n" * 8)
+    said = "My card is 4111 1111 1111 1111\nMy password is hunter2\nWhen will it come?\n"
+    assert python(example, cwd=tmp_path, input=said).splitlines() == [
+        "Noted: My card is [card number]",
+        "[a review denied the input: this chat takes no passwords]",
+        "It should come tomorrow.",
+        "[The record holds 23 messages.]",
+    ]
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("chat.db*") if file.is_file())
+    assert [text in stored for text in (b"many orders", b"4111 1111", b"hunter2")] == [True, False, False]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -8,6 +8,8 @@ Each line of standard input is a turn. Run it again to go on. With no MODEL, a s
 import re
 import sys
 
+import structlog
+
 from creche.agents import Agent, Request, SessionContext
 from creche.agents.testing import ScriptedModel
 from creche.supervisor import Allow, Deny, Pool, Review, Revise, Rewrite, Summarize
@@ -49,4 +51,5 @@ def main(model: str | None = None) -> None:
 
 
 if __name__ == "__main__":
+    structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
     main(*sys.argv[1:])

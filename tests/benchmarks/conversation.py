@@ -66,13 +66,14 @@ async def measure(journal, compact, turns):
     model, early, late = Model(), [], []
     agent = Agent(model, tools=[look_up])
     lengths = {"long": turns, "quarter": turns // 4, "tenth": turns // 10}
-    stretch = turns // 100
+    rounds = min(10, turns // 10)
+    stretch = turns // 10 // rounds
     async with open_supervisor(journal=journal, compact=compact) as supervisor:
         for id in ("quarter", "tenth"):
             await cpu_of_turns(await supervisor.create(agent, id=id), model, lengths[id])
         long = await supervisor.create(agent, id="long")
-        await cpu_of_turns(long, model, turns - 10 * stretch)
-        for _ in range(10):
+        await cpu_of_turns(long, model, turns - rounds * stretch)
+        for _ in range(rounds):
             early += (await cpu_of_turns(await supervisor.create(agent), model, EARLY.stop))[EARLY]
             late += await cpu_of_turns(long, model, stretch)
     reattach = {}

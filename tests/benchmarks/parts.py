@@ -258,6 +258,31 @@ def images(bench):
     )
 
 
+def conversations(bench):
+    """An early and a late turn of one long session, and reattaching it."""
+    turns, taken = max(20, bench.scaled(1000)), {}
+    for name, mode in {"With `Summarize()`": "summarise", "With trimming alone": "trim"}.items():
+        done = subprocess.run(
+            [sys.executable, HERE / "conversation.py", mode, str(turns)], capture_output=True
+        )
+        if done.returncode:
+            raise Failed(done.stderr.decode())
+        taken[name] = json.loads(done.stdout)
+    by_turn = [
+        (name, f"{run['early']:,.0f}", f"{run['late']:,.0f}", f"{run['late'] / run['early']:.2f}")
+        for name, run in taken.items()
+    ]
+    by_length = [
+        (f"{int(length):,} turns", f"{cpu / 1000:,.1f}", f"{cpu / int(length):,.0f}")
+        for length, cpu in taken["With `Summarize()`"]["reattach"].items()
+    ]
+    tables = (
+        table(("CPU of a turn", "Turn 10 (µs)", f"Turn {turns:,} (µs)", "Times"), by_turn),
+        table(("A cold reattach after", "CPU (ms)", "For each turn (µs)"), by_length),
+    )
+    return Section("\n\n".join(tables))
+
+
 def lateness(bench):
     """How late a timer fires beside 10,000 sessions."""
     count, seconds, rows = bench.scaled(10_000), 10 * bench.size, []
@@ -344,6 +369,7 @@ PARTS = {
         workloads,
         proxies,
         images,
+        conversations,
         lateness,
         pools,
         survival,

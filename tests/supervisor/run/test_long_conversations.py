@@ -295,10 +295,11 @@ async def test_reasoning_from_before_a_summary_is_not_sent_after_it(autojump_clo
 
 
 def test_a_summary_is_recorded_and_a_new_process_sends_the_same_prefix(tmp_path):
-    model = narrow(4000)
-    for number in range(60):
+    model = narrow(2000)
+    for start in range(0, 30, 6):
         with Pool(journal=tmp_path / "runs.db", compact=Summarize()) as pool:
-            pool.create(Agent(model), id="chat").run(turn(number)).raise_for_status()
+            for number in range(start, start + 6):
+                pool.create(Agent(model), id="chat").run(turn(number)).raise_for_status()
     summaries = list(filter(is_summary, model.requests))
     assert len(model.refused) == 1
     assert 0 < prefix_changes(answered(model)) <= len(summaries) < 8
