@@ -5,7 +5,7 @@ sleeps until the first of them may go. A call can wait at several gates at once,
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import trio
 from msgspec import Struct, field
@@ -58,6 +58,8 @@ class Gate:
         self.queued = 0
         self.ever_reached = False
         """Whether the endpoint has ever accepted a connection."""
+        self.on_queue: Callable[[], None] | None = None
+        """Called whenever a call has to wait."""
         self._provider = provider  # Its address may be this gate's key, so it must not be reused.
         self._can_check = info.gate_key is not None
         self._nursery = nursery
@@ -121,6 +123,8 @@ class Gate:
         """Queue a waiter, whose wish holds its `Caller` for this gate. It must `leave` afterwards."""
         self.queued += 1
         self._queue.push(waiter)
+        if self.on_queue:
+            self.on_queue()
         self.release()
 
     def leave(self) -> None:

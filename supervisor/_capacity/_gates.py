@@ -1,31 +1,51 @@
 """The gates that model calls pass: one for each endpoint, key and model."""
 
 import collections
+import hashlib
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
+from typing import cast
 
 import trio
 
 from ...agents import ModelInfo, Provider
 from .._policy import RateLimit, for_model
+from ._commons import Commons
 from ._gate import Gate
+from ._shared import SharedLimits
 
 _IDLE = 256  # How many keep what they have learnt while no run uses them.
 
 
 class Gates:
-    def __init__(self, limits: Mapping[str, RateLimit], nursery: trio.Nursery) -> None:
-        self._limits, self._nursery = limits, nursery
+    """With `commons`, the `limits` are for all the processes that share it together."""
+
+    def __init__(
+        self, limits: Mapping[str, RateLimit], nursery: trio.Nursery, commons: Commons | None
+    ) -> None:
+        self._limits = limits
+        self._nursery = nursery
+        self._commons = commons
         self._by_key = weakref.WeakValueDictionary[Hashable, Gate]()
         self._latest = collections.deque[Gate](maxlen=_IDLE)
 
     def gate_for(self, provider: Provider, info: ModelInfo) -> Gate:
         key = id(provider) if info.gate_key is None else info.gate_key
         if (gate := self._by_key.get(key)) is None:
-            limit = for_model(self._limits, info.name) or RateLimit()
-            self._by_key[key] = gate = Gate(provider, info, limit, self._nursery)
+            limit = for_model(self._limits, info.name)
+            self._by_key[key] = gate = Gate(provider, info, limit or RateLimit(), self._nursery)
             self._latest.append(gate)
+            if limit and self._commons:
+                gate.on_queue = SharedLimits(self._commons, _shared_key(info), gate, limit).ask
         return gate
 
     def __iter__(self) -> Iterator[Gate]:
         return self._by_key.values()
+
+
+def _shared_key(info: ModelInfo) -> str:
+    """The same in every process: of the gate's key, only what is text counts."""
+    key = info.gate_key
+    parts = cast("tuple[object, ...]", key) if isinstance(key, tuple) else (key,)
+    lasting = [info.name, *(part for part in parts if isinstance(part, (str, bytes)))]
+    return f"limit/{hashlib.sha256(ascii(lasting).encode()).hexdigest()}"

@@ -1,20 +1,20 @@
 """What a fleet has done and spent, and whether it may spend more."""
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ...agents import Usage
+from ...agents._base import dumps
 from ...agents._core import NO_USAGE
 from .._policy import Budget, Prices
 from .._record import Result
 from ._account import Account
+from ._commons import Commons
 from ._queue import Rank
+from ._shared import SharedAccount
 
 _WINDOW = 10  # The seconds over which rates are taken.
-
-OpenAccount = Callable[[str, float], Account]
-"""Takes a key that is the same in every process, and a cap."""
 
 
 class _Cap(NamedTuple):
@@ -29,7 +29,7 @@ Reservation = list[tuple[Account, float]]
 class Ledger:
     """The running totals behind `Statistics`, and the accounts of the `Budget`."""
 
-    def __init__(self, budget: Budget, began: float) -> None:
+    def __init__(self, budget: Budget, commons: Commons, began: float) -> None:
         self.budget = budget
         self.prices = Prices(budget.prices)
         self.steps = 0
@@ -41,8 +41,7 @@ class Ledger:
         levels = [budget, budget.per_group or Budget()]
         self._caps_money = any(level.cost is not None for level in levels)
         self.has_cap = self._caps_money or any(level.tokens is not None for level in levels)
-        self.open_account: OpenAccount = lambda key, cap: Account(cap)
-        """For a budget that processes share, this is replaced before the first call."""
+        self._commons = commons
         self._began = began
         self._marks = collections.deque[tuple[float, int, int]](maxlen=_WINDOW + 1)
         self._overall: Sequence[_Cap] | None = None
@@ -128,18 +127,22 @@ class Ledger:
     def _caps(self, group: Hashable) -> Sequence[_Cap]:
         """The group's own come first, so that a group which must wait holds nothing that others need."""
         if self._overall is None:
-            self._overall = self._open(self.budget, "")
+            self._overall = self._open(self.budget)
         if self.budget.per_group is None:
             return self._overall
         if group not in self._by_group:
-            scope = "/no-group" if group is None else f"/group/{group}"
-            self._by_group[group] = [*self._open(self.budget.per_group, scope), *self._overall]
+            self._by_group[group] = [*self._open(self.budget.per_group, None if group is None else str(group)), *self._overall]
         return self._by_group[group]
 
-    def _open(self, budget: Budget, scope: str) -> list[_Cap]:
+    def _open(self, budget: Budget, *group: str | None) -> list[_Cap]:
         caps = {"tokens": budget.tokens, "cost": budget.cost}
         return [
-            _Cap(self.open_account(unit + scope, cap), is_money=unit == "cost")
+            _Cap(self._account(cap, unit, *group), is_money=unit == "cost")
             for unit, cap in caps.items()
             if cap is not None
         ]
+
+    def _account(self, cap: float, *path: str | None) -> Account:
+        if self.budget.name is None:
+            return Account(cap)
+        return SharedAccount(self._commons, f"budget/{dumps([self.budget.name, *path]).decode()}", cap)

@@ -175,20 +175,27 @@ class Spacing(Struct):
     """The user's own amount for a minute, spread evenly, so that no minute holds more wherever it begins."""
 
     per_minute: float
+    share: float = 1
+    """The part of that which is this process's."""
     _last: float = -math.inf
     _owed: float = 0
     """What was spent at `_last`, or before it and not yet earned."""
 
     @property
     def ready_at(self) -> float:
-        if not self.per_minute:
+        if not self.share:
             return math.inf
-        return self._last + self._owed * _MINUTE / self.per_minute
+        return self._last + self._owed * _MINUTE / (self.per_minute * self.share)
 
     def spend(self, now: float, amount: float) -> None:
         late = now - self.ready_at
         self._last = now - late if late < _LATE else now  # A timer that fires late must cost no rate.
         self._owed = amount
+
+    def restart(self, now: float) -> None:
+        """Go on as if a request had just been sent."""
+        self._last = now
+        self._owed = 1
 
     def correct(self, amount: float) -> None:
         """A request cost `amount` more than was spent on it."""

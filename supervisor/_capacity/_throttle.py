@@ -28,9 +28,7 @@ class Throttle:
     def __init__(self, limit: RateLimit, max_concurrency: int | None) -> None:
         self.in_flight = 0
         self.sends = 0
-        self.tokens = 0.0
-        """The tokens so far, as the user's limit counts them."""
-        self.max_in_flight = limit.max_concurrency or max_concurrency or math.inf
+        self.max_in_flight: float = limit.max_concurrency or max_concurrency or math.inf
         self.fixed_requests = Spacing(limit.requests_per_minute) if limit.requests_per_minute else None
         self.fixed_tokens = Spacing(limit.tokens_per_minute) if limit.tokens_per_minute else None
         self._refusals = 0
@@ -48,6 +46,10 @@ class Throttle:
         self._crowding = Crowding()
 
     @property
+    def spacings(self) -> list[Spacing]:
+        return [spacing for spacing in (self.fixed_requests, self.fixed_tokens) if spacing]
+
+    @property
     def counts_tokens(self) -> bool:
         return not self._is_mute or self.fixed_tokens is not None
 
@@ -56,7 +58,7 @@ class Throttle:
         """The least of the limits on requests a second, if there is one."""
         rates = [self._pace.rate]
         if self.fixed_requests:
-            rates.append(self.fixed_requests.per_minute / 60)
+            rates.append(self.fixed_requests.per_minute * self.fixed_requests.share / 60)
         if "requests" in self._quotas:
             rates.append(self._quotas["requests"].rate)
         return min(rates) if min(rates) < math.inf else None
@@ -95,7 +97,6 @@ class Throttle:
             self.fixed_requests.spend(now, 1)
         if self.fixed_tokens:
             self.fixed_tokens.spend(now, size.input + size.output)
-            self.tokens += size.input + size.output
         return flight
 
     def succeed(self, now: float, flight: Flight, reply: Reply, timeout: float) -> None:

@@ -8,7 +8,7 @@ import trio
 from ...agents import Agent, ConfigError
 from ...agents._base import Hook, check_number, open_plain_nursery, protected_block
 from ...agents.providers._transport import Connections
-from .._capacity import Gates, Ledger
+from .._capacity import Commons, Gates, Ledger
 from .._journal import Location, open_journal
 from .._policy import (
     Budget,
@@ -67,18 +67,19 @@ async def open_supervisor(
     defaults = _defaults(limits, retry, shape, review, compact)
     served = _served(agents, deps)
     rate_limits = _rate_limits(rate_limits)
-    ledger = Ledger(_budget(budget), trio.current_time())
+    budget = _budget(budget, journal)
     permission = hooks_of("permission", permission)
     on_event = hooks_of("on_event", on_event)
     async with (
         open_journal(journal, max_kept=max(1000, max_sessions)) as opened,
         open_plain_nursery() as nursery,
     ):
+        commons = Commons(opened.update_shared, nursery)
         fleet = Fleet(
             nursery,
             opened,
-            Gates(rate_limits, nursery),
-            ledger,
+            Gates(rate_limits, nursery, None if _lease is None else commons),
+            Ledger(budget, commons, trio.current_time()),
             max_sessions=max_sessions,
             max_queued=max_queued,
             permission=permission,
@@ -102,6 +103,7 @@ async def open_supervisor(
             fleet.suspend_all()
             with trio.CancelScope(shield=True):
                 await fleet.wait_idle()
+                await commons.aclose()
             fleet.is_over = True
             Connections.current().close_idle()
 
@@ -134,11 +136,13 @@ def _served(agents: Agent | Iterable[Agent] | None, deps: DepsHook | None) -> Ma
     )
 
 
-def _budget(budget: object) -> Budget:
+def _budget(budget: object, journal: Location | None) -> Budget:
     if budget is not None and not isinstance(budget, Budget):
         raise ConfigError(
             f"budget must be Budget(tokens=...) or Budget(cost=..., prices=...), not {budget!r}"
         )
+    if budget and budget.name and journal is None:
+        raise ConfigError(f"the budget {budget.name!r} is kept in a journal; give one, or leave its name out")
     return budget or Budget()
 
 

@@ -3,11 +3,12 @@
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
+import attrs
 import trio
 
 from ...agents import Agent, ConfigError
 from ...agents._base import check_number, open_plain_nursery, protected_block
-from .. import Supervisor, open_supervisor
+from .. import Budget, Supervisor, open_supervisor
 from .._fleet import Assignments
 from ._activities import Activities
 from ._temporal import Settings, check_url, connect
@@ -41,6 +42,9 @@ async def open_worker(
     if not served:
         raise ConfigError("a worker needs at least one agent")
     temporal = await connect(**{name: options.pop(name, None) for name in Settings.__optional_keys__})
+    budget = options.get("budget")
+    if isinstance(budget, Budget) and budget.name is None:  # The workers of a queue share theirs.
+        options["budget"] = attrs.evolve(budget, name=f"queue {ascii(temporal.queue)}"[:200])
     async with (
         open_supervisor(
             journal=journal, agents=served, _lease=heartbeat_timeout / 2, **options
