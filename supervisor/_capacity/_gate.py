@@ -1,4 +1,7 @@
-"""The gate that every call to one model passes: a queue and a timer round `Throttle` and `Health`.
+"""The gate that every call to one model passes: a queue and a timer round three pure parts.
+
+`Throttle` says when the limits let a call go, `Health` whether the endpoint is down, and `_denials` whether
+it says no to everyone.
 
 Every ticket goes back exactly once, through `succeed`, `fail` or `withdraw`. While anybody waits, one task
 sleeps until the first of them may go. A call can wait at several gates at once, and takes the first ticket.
@@ -10,20 +13,22 @@ from collections.abc import Callable, Sequence
 import trio
 from msgspec import Struct, field
 
-from ...agents import ModelInfo, Provider, ProviderError, Reply
+from ...agents import ModelInfo, Provider, ProviderError, Reply, Usage
 from ...agents._base import protected
 from .._log import warn
-from .._policy import Outlook, RateLimit
+from .._policy import Outlook, RateLimit, too_long_a_wait
+from ._denials import IN_A_ROW, Bar, Refusals, is_hopeless
 from ._health import Failures, Health
 from ._queue import FairQueue, Rank, Waiter
 from ._rooms import Rooms
 from ._sizes import Forecast, Size
-from ._throttle import Flight, Throttle
+from ._throttle import QUOTA_TO_RETURN, Flight, Throttle
 
 _LONG_HOLD = 60  # A wait that is worth a line in the log, and a second look by those who wait.
 _CHECK_GAP = 4  # The least time between two checks of whether the endpoint is up.
-_IN_A_ROW = 3  # The refusals, or hopeless errors, after which they are taken to be for everyone.
+_BARRED_GAP = 30  # Between two tries of a bad key, where calls have somewhere else to go.
 _NO_SIZE = Size()
+_OUTAGE_TO_END = "an outage to end"
 
 
 class Caller(Struct, eq=False):
@@ -56,6 +61,8 @@ class Gate:
         self.throttle = Throttle(limit, info.max_concurrency)
         self.rooms = Rooms()
         self.queued = 0
+        self.resting: dict[Caller, float] = {}
+        """The calls that wait outside the queue for their next attempt, and until when."""
         self.ever_reached = False
         """Whether the endpoint has ever accepted a connection."""
         self.on_queue: Callable[[], None] | None = None
@@ -64,16 +71,15 @@ class Gate:
         self._can_check = info.gate_key is not None
         self._nursery = nursery
         self._health = Health()
+        self._refusals = Refusals()
+        self._bar = Bar()
         self._forecast = Forecast()
         self._queue = FairQueue[Ticket | None]()
         self._timer: trio.CancelScope | None = None
         self._youngest = 0
         self._last_error: ProviderError | None = None
-        self._last_refused: Rank | None = None
         self._succeeded_at = -math.inf
         self._checked_at = -math.inf
-        self._refused_at: list[float] = []  # The first few refusals since the last success.
-        self._hopeless: list[int] = []  # The first few requests since then that no retry could save.
 
     # How things stand.
 
@@ -83,14 +89,13 @@ class Gate:
 
     @property
     def is_barred(self) -> bool:
-        """Whether the key, the account or the model's name is bad. Calls then go one at a time."""
-        return len(self._hopeless) >= _IN_A_ROW
+        return self._bar.is_set
 
     @property
     def outlook(self) -> Outlook:
-        is_refusing = not self.is_down and len(self._refused_at) >= _IN_A_ROW
+        is_refusing = not self.is_down and self._refusals.since is not None
         return Outlook(
-            down_since=self._refused_at[0] if is_refusing else self._health.down_since,
+            down_since=self._refusals.since if is_refusing else self._health.down_since,
             is_refusing=is_refusing,
             is_unreachable=self._last_error is not None and not self.ever_reached,
             held_until=self.throttle.held_until,
@@ -99,10 +104,28 @@ class Gate:
 
     def next_release(self) -> tuple[float, str] | None:
         """When the first of those who wait may go, and what it waits for."""
-        waiter = self._queue.peek()
-        return None if waiter is None else self._wait_of(waiter.wish[self])
+        if waiter := self._queue.peek():
+            return self._wait_of(waiter.wish[self])
+        if self.resting and not self.throttle.in_flight:
+            was_refused = self._last_error is not None and self._last_error.kind == "throttled"
+            return min(self.resting.values()), QUOTA_TO_RETURN if was_refused else _OUTAGE_TO_END
+        return None
 
-    def likely_size(self, caller: Caller) -> Size:
+    def wants_probe(self, now: float) -> bool:
+        """Whether it is out of use, and is due a call that would show it to be back."""
+        if self.throttle.in_flight:
+            return False
+        if self.is_down:
+            return self._health.ready_at <= now
+        return self.is_barred and now - self.throttle.last_busy > _BARRED_GAP
+
+    def likely_usage(self, ticket: Ticket) -> Usage:
+        """For a budget to reserve. Until a reply has shown better, each character may be a token."""
+        size = ticket.flight.size
+        input = size.input if self._forecast.has_learnt else ticket.caller.characters
+        return Usage(math.ceil(input), math.ceil(size.output))
+
+    def _likely_size(self, caller: Caller) -> Size:
         if not caller.characters:
             return _NO_SIZE
         return self._forecast.likely(caller.characters, caller.max_output, self.throttle.in_flight)
@@ -114,6 +137,7 @@ class Gate:
     # Going in.
 
     def enter_nowait(self, caller: Caller) -> Ticket | None:
+        """A ticket, if nobody is ahead and no limit holds the call."""
         now = trio.current_time()
         if (self.queued and self._queue.peek()) or self._wait_of(caller)[0] > now:
             return None
@@ -134,7 +158,7 @@ class Gate:
     def place_for(self, caller: Caller) -> Rank:
         """A call that keeps being refused goes to the back of its line, lest it be the reason."""
         self._youngest = max(self._youngest, caller.rank.age)
-        if caller.refusals.count < _IN_A_ROW:
+        if caller.refusals.count < IN_A_ROW:
             return caller.rank
         return caller.rank._replace(age=self._youngest + 1)
 
@@ -208,7 +232,7 @@ class Gate:
         if not self.queued:
             self.throttle.start_afresh()
             self._health = Health(last_success=self._health.last_success)
-            self._refused_at.clear()
+            self._refusals.clear()
         last = self._last_error or ProviderError("no reply")
         if not self.ever_reached:
             return ProviderError(str(last), kind=last.kind)
@@ -216,24 +240,23 @@ class Gate:
         return ProviderError(why, kind="outage", retryable=True, status=last.status)
 
     def too_long_a_wait(self, seconds: float) -> ProviderError:
-        last = self._last_error or ProviderError("no reply")
-        why = f"{last} (it asks for a wait of {seconds:g} s, beyond max_outage)"
-        return ProviderError(why, kind=last.kind, status=last.status, retry_after=seconds)
+        return too_long_a_wait(self._last_error or ProviderError("no reply"), seconds)
 
     # The workings.
 
     def _wait_of(self, caller: Caller) -> tuple[float, str]:
-        if self._hopeless and self.is_barred and self.throttle.in_flight:
+        """When the call could go if it were first in line, and what it would wait for."""
+        if self._bar.is_set and self.throttle.in_flight:
             return math.inf, "a call to show whether the key and the model work"
         is_urgent = self.queued > 0 and self._queue.has_lower(caller.rank.priority)
-        longest = max(self.throttle.waits(self.likely_size(caller), is_urgent=is_urgent))
+        longest = max(self.throttle.waits(self._likely_size(caller), is_urgent=is_urgent))
         if self._health.ready_at > longest[0]:
-            return self._health.ready_at, "an outage to end"
+            return self._health.ready_at, _OUTAGE_TO_END
         return longest
 
     def _issue(self, caller: Caller, now: float) -> Ticket:
         self._health.send(now)
-        return Ticket(caller, self.throttle.send(now, self.likely_size(caller)))
+        return Ticket(caller, self.throttle.send(now, self._likely_size(caller)))
 
     def _best_probe(self) -> Waiter[Ticket | None]:
         """The call that is least likely to be at fault itself."""
@@ -253,19 +276,15 @@ class Gate:
         self.ever_reached = True
         self._succeeded_at = now
         self._health.succeed(now, number, failures)
-        self._refused_at.clear()
-        if self._hopeless and number > self._hopeless[0]:
-            self._hopeless.clear()
+        self._refusals.clear()
+        self._bar.succeed(number)
         self.release()
 
     def _refuse(self, now: float, ticket: Ticket, error: ProviderError) -> None:
-        refusals = ticket.caller.refusals
-        refusals.add(ticket.flight.number, self._health.last_success)
-        is_repeated = refusals.count > 1 and ticket.caller.rank == self._last_refused
-        self._last_refused = ticket.caller.rank
-        is_evidence = refusals.strikes < 2 and not (is_repeated and self.throttle.in_flight > 1)
-        if is_evidence and len(self._refused_at) < _IN_A_ROW:
-            self._refused_at.append(now)
+        caller = ticket.caller
+        caller.refusals.add(ticket.flight.number, self._health.last_success)
+        is_alone = self.throttle.in_flight <= 1
+        is_evidence = self._refusals.add(now, caller.rank, caller.refusals, is_alone=is_alone)
         held_before = max(now, self.throttle.held_until)
         self.throttle.refuse(now, ticket.flight, error, is_evidence=is_evidence)
         if self.throttle.held_until - held_before > _LONG_HOLD:
@@ -284,17 +303,17 @@ class Gate:
     def _note_rejection(self, ticket: Ticket, error: ProviderError) -> None:
         number = ticket.flight.number
         self._health.answer(number)
-        if not _is_hopeless(error) or number < self._health.last_success:
+        if not is_hopeless(error) or number < self._health.last_success:
             return
         if not self.is_barred:
-            self._hopeless.append(number)
+            self._bar.add(number)
         elif not self.throttle.in_flight:  # Nothing is left that could prove it wrong.
             self._turn_away(error)
 
     def _turn_away(self, verdict: ProviderError | None) -> None:
         """Send everyone who waits to think again, or with a `verdict`, to fail."""
         for waiter in list(self._queue):
-            waiter.wish[self].verdict = verdict and _copy(verdict)
+            waiter.wish[self].verdict = None if verdict is None else _copy(verdict)
             waiter.serve(None)
 
 
@@ -309,11 +328,6 @@ async def enter_any(callers: Sequence[Caller]) -> Ticket | None:
     finally:
         for caller in callers:
             caller.gate.leave()
-
-
-def _is_hopeless(error: ProviderError) -> bool:
-    """Whether it would strike any call: a bad key, a spent account, or a model that does not exist."""
-    return error.kind in ("auth", "quota") or error.status == 404
 
 
 def _copy(error: ProviderError) -> ProviderError:

@@ -131,7 +131,8 @@ class Ledger:
         if self.budget.per_group is None:
             return self._overall
         if group not in self._by_group:
-            self._by_group[group] = [*self._open(self.budget.per_group, None if group is None else str(group)), *self._overall]
+            own = self._open(self.budget.per_group, None if group is None else str(group))
+            self._by_group[group] = [*own, *self._overall]
         return self._by_group[group]
 
     def _open(self, budget: Budget, *group: str | None) -> list[_Cap]:

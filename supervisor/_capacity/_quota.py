@@ -89,16 +89,17 @@ class Quota(Struct):
         if self._told_of and sent.number > self._told_of.number:
             self._level = min(self._level + self.cost(sent.size), self.limit)
 
-    def explains(self, sent: Sent, wait: float) -> bool:
-        """Whether this limit is why a request was refused. It learns from the `wait` how it refills."""
+    def explains(self, sent: Sent) -> bool:
+        """Whether this limit is why a request was refused."""
         remaining = self._told if self._told_of is sent else self._level - self.cost(sent.size)
         lacking = self.cost(sent.size) - max(remaining, 0)
-        if lacking < -2 * _RESERVE * self.limit:  # What remains is rounded, or only estimated.
-            return False
+        return lacking >= -2 * _RESERVE * self.limit  # What remains is rounded, or only estimated.
+
+    def learn_wait(self, sent: Sent, wait: float) -> None:
+        """A wait that is far longer than a trickle would need shows a fixed window."""
         if wait > 1 + 2 * self.cost(sent.size) / self.rate:
             self._is_windowed = True
             self._ours = 1
-        return True
 
     def hear(self, said: Allowance, sent: Sent, log: Reversible[Sent], newest: int) -> None:
         """Take in the headers of the answer to `sent`. `log` has the latest requests, up to `newest`."""

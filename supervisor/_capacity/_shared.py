@@ -148,7 +148,7 @@ class SharedLimits:
         throttle = self._gate.throttle
         name = self._commons.name
         in_flight = 0 if self._commons.is_closing else throttle.in_flight
-        throttle.max_in_flight = min(throttle.max_in_flight, in_flight)  # It may be about to give up the rest.
+        throttle.max_in_flight = min(throttle.max_in_flight, in_flight)  # It may be giving up the rest.
         phase = wall_time() / _TURN % 1
 
         def allowed(others: Pot) -> float:

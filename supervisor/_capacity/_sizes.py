@@ -30,6 +30,10 @@ class Forecast(Struct):
     _cached: float = 0
     _output: float = 0
 
+    @property
+    def has_learnt(self) -> bool:
+        return self._input > 0
+
     def learn(self, characters: int, usage: Usage) -> None:
         """A request of so many characters came to `usage`."""
         self._replies += 1
@@ -41,7 +45,7 @@ class Forecast(Struct):
 
     def likely(self, characters: int, max_output: int, in_flight: int) -> Size:
         """Short replies come first, so each call that is still `in_flight` is taken to be a longest one."""
-        if not self._input:
+        if not self.has_learnt:
             return Size(characters / _CHARACTERS_PER_TOKEN, 0, max_output, max_output)
         share = characters / self._characters
         usual = min(self._output / self._weight, max_output)

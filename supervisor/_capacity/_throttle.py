@@ -11,6 +11,8 @@ from ._pace import Ceiling, Pace
 from ._quota import TARIFFS, Quota, Sent, Spacing
 from ._sizes import Size
 
+QUOTA_TO_RETURN = "the provider's quota to come back"
+
 _FORGET = 120  # Seconds of disuse after which what was learnt blindly is dropped.
 _LOGGED = 16_384
 _VAGUE = 1  # Retry-After counts whole seconds, so a wait of one says only "not just now".
@@ -25,6 +27,8 @@ class Flight(Sent, eq=False, kw_only=True):
 
 
 class Throttle:
+    """Each request that `send` counts ends in one of `succeed`, `refuse`, `fail`, `take_back` and `leave`."""
+
     def __init__(self, limit: RateLimit, max_concurrency: int | None) -> None:
         self.in_flight = 0
         self.sends = 0
@@ -32,12 +36,13 @@ class Throttle:
         self.fixed_requests = Spacing(limit.requests_per_minute) if limit.requests_per_minute else None
         self.fixed_tokens = Spacing(limit.tokens_per_minute) if limit.tokens_per_minute else None
         self._refusals = 0
-        self._last_busy = -math.inf
+        self.last_busy = -math.inf
         self._is_mute = False  # Whether the endpoint is known to send no rate headers.
         self._log = collections.deque[Sent](maxlen=_LOGGED)
         self.start_afresh()
 
     def start_afresh(self) -> None:
+        """Forget all that the endpoint has said or shown."""
         self.held_until = -math.inf
         """The end of a wait that the endpoint has asked of everyone."""
         self._quotas: dict[str, Quota] = {}
@@ -69,7 +74,7 @@ class Throttle:
             yield math.inf, "calls in flight to finish"
         if self.in_flight >= self._crowding.limit and not is_urgent:
             yield math.inf, "the server's queue to shorten"
-        yield self.held_until, "the provider's quota to come back"
+        yield self.held_until, QUOTA_TO_RETURN
         yield self._pace.ready_at, "the provider's rate limit"
         for unit, quota in self._quotas.items():
             yield quota.ready_at(size, is_urgent=is_urgent), _LIMIT_ON[unit]
@@ -79,7 +84,7 @@ class Throttle:
             yield self.fixed_tokens.ready_at, "tokens_per_minute"
 
     def send(self, now: float, size: Size) -> Flight:
-        if not self.in_flight and now - max(self._last_busy, self.held_until) > _FORGET:
+        if not self.in_flight and now - max(self.last_busy, self.held_until) > _FORGET:
             self._pace = Pace()
             self._ceiling = Ceiling()
             self._crowding = Crowding()
@@ -123,7 +128,10 @@ class Throttle:
         self._void(flight)
         wait = error.retry_after or 0
         self._hear(flight, error.allowances)
-        is_explained = any([quota.explains(flight, wait) for quota in self._quotas.values()])  # noqa: C419
+        spent = [quota for quota in self._quotas.values() if quota.explains(flight)]
+        for quota in spent:
+            quota.learn_wait(flight, wait)
+        is_explained = bool(spent)
         if is_explained and is_evidence:
             self.held_until = max(self.held_until, now + wait)
         if is_explained or not is_evidence:
@@ -131,8 +139,11 @@ class Throttle:
         elif self._pace.rate < math.inf and self._ceiling.explains(met):
             self._pace.discount(flight.number)
             self._pace.hurry()
-        elif self._pace.refuse(now, flight.number, flight.at, wait * (wait > _VAGUE)) and wait > _VAGUE:
-            self.held_until = max(self.held_until, now + wait)
+        else:
+            stated = wait if wait > _VAGUE else 0
+            is_heeded = self._pace.refuse(now, flight.number, flight.at, stated)
+            if is_heeded and stated:
+                self.held_until = max(self.held_until, now + stated)
         self.leave(now)
 
     def fail(self, now: float, flight: Flight, timeout: float) -> None:
@@ -154,7 +165,7 @@ class Throttle:
 
     def leave(self, now: float) -> None:
         self.in_flight -= 1
-        self._last_busy = now
+        self.last_busy = now
 
     def _void(self, flight: Flight) -> None:
         flight.is_void = True

@@ -129,7 +129,13 @@ def _listed(value: Json) -> list[Json]:
 
 def _budget(given: Json) -> Object | str:
     """A table of caps, or what `--budget` would be given."""
-    return _checked(given, {"cost": float, "tokens": int}, "budget") if is_object(given) else str(given)
+    if not is_object(given):
+        return str(given)
+    caps: Object = {"cost": float, "tokens": int}
+    table = _checked(given, caps | {"name": str, "per_group": Object}, "budget")
+    if "per_group" in table:
+        return table | {"per_group": Budget(**_checked(table["per_group"], caps, "budget.per_group"))}
+    return table
 
 
 def _tool_names(agent: Agent) -> Iterator[str]:

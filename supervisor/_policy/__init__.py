@@ -37,7 +37,7 @@ from ._options import (
     given,
     messages_of,
 )
-from ._patience import NEVER_REACHED, Outlook, Patience
+from ._patience import NEVER_REACHED, Outlook, Patience, too_long_a_wait
 from ._permissions import (
     Allow,
     Ask,
@@ -146,6 +146,7 @@ __all__ = [
     "shorten",
     "size",
     "size_of_tools",
+    "too_long_a_wait",
     "trim",
     "with_defaults",
 ]

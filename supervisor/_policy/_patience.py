@@ -5,16 +5,25 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from ...agents import ProviderError
 from ._retry import RetryPolicy, is_default
 
 NEVER_REACHED = 3
 """Seconds of patience with an endpoint that has never accepted a connection."""
 
 _HOUR = 3600
+_A_SPENT_QUOTA = _HOUR
 # Where nobody waits for the run, and the policy sets no `max_outage`:
 _FOR_AN_OUTAGE = 8 * _HOUR
 _FOR_A_QUOTA = 26 * _HOUR
 _FOR_ONE_REFUSED_CALL = _HOUR
+
+
+def too_long_a_wait(error: ProviderError, seconds: float) -> ProviderError:
+    """The error for a call that will not wait as long as it is asked to. A day's quota counts as spent."""
+    kind = "quota" if error.kind == "throttled" and seconds >= _A_SPENT_QUOTA else error.kind
+    why = f"{error} (it asks for a wait of {seconds:g} s, beyond max_outage)"
+    return ProviderError(why, kind=kind, status=error.status, retry_after=seconds)
 
 
 class Outlook(NamedTuple):

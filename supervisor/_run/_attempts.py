@@ -19,19 +19,10 @@ from ...agents._agent import members_of, providers_of, request_for, settle
 from ...agents._base import interruptible
 from ...agents._core import info_of
 from .._capacity import Caller, Reservation, Ticket, enter_any
-from .._policy import (
-    NEVER_REACHED,
-    Failure,
-    Patience,
-    RetryPolicy,
-    delay_after,
-    delay_for,
-    is_default,
-    size,
-    size_of_tools,
-)
+from .._policy import Patience, size, size_of_tools
 from .._record import entries as e
 from ._choices import Choice, Try, candidates
+from ._retries import check_endpoint, is_patient, next_delay, next_look
 from ._window import confirm_room, learnt_room, shrink, within_room
 
 if TYPE_CHECKING:
@@ -43,8 +34,6 @@ _SHUN = 60  # How long a run prefers its other models, after giving up on one.
 _LOYALTY = 1  # How long a call waits for the member that has its prompt cached, before it takes any.
 _USUAL_TIMEOUT = 600
 _USUAL_MAX_TOKENS = 4096
-_CHECK = (Message("user", "Say OK."),)
-_CHECK_TIMEOUT = 20
 
 Renew = Callable[[], Awaitable[Sequence[Message]]]
 
@@ -133,6 +122,8 @@ class _Call:
         now = trio.current_time()
         chosen = candidates(self._tries, now)
         ready = [each for each in chosen if each.not_before <= now]
+        if not ready:
+            return await self._rest(min(chosen, key=lambda each: each.not_before))
         for place, this in enumerate(ready):
             await self._prepare(this)
             if ticket := this.choice.gate.enter_nowait(this.caller):
@@ -143,12 +134,10 @@ class _Call:
         look_again = min((each.not_before for each in chosen if each not in ready), default=math.inf)
         for this in ready:
             try:
-                look_again = min(look_again, _next_look(this, now))
+                look_again = min(look_again, next_look(this, now))
             except ProviderError as error:
                 return self._give_up(this, error)
         with self._run.waiting_for_model(), trio.move_on_at(look_again):
-            if not ready:
-                await trio.sleep_forever()
             if ticket := await enter_any([each.caller for each in ready]):
                 return ticket
         self._run.services.ledger.release(self.reservation)
@@ -156,6 +145,16 @@ class _Call:
             if this.caller.verdict:
                 self._give_up(this, this.caller.verdict)
         return None
+
+    async def _rest(self, this: Try) -> None:
+        """Wait out the delay before a retry."""
+        resting = this.choice.gate.resting
+        resting[this.caller] = this.not_before
+        try:
+            with self._run.waiting_for_model():
+                await trio.sleep_until(this.not_before)
+        finally:
+            del resting[this.caller]
 
     async def _prepare(self, this: Try) -> None:
         choice = this.choice
@@ -180,8 +179,7 @@ class _Call:
         run = self._run
         ledger = run.services.ledger
         gate = ticket.caller.gate
-        guess = ticket.flight.size
-        likely = Usage(math.ceil(guess.input), math.ceil(guess.output))
+        likely = gate.likely_usage(ticket)
         if not self.reservation:
             self.reservation = ledger.reserve_nowait(run.rank, gate.name, likely) or []
         if self.reservation and not ledger.is_spent_for(run.rank.group):
@@ -254,7 +252,7 @@ class _Call:
         run = self._run
         patience = this.patience
         try:
-            delay = await _delay(run, this, error)
+            delay = await next_delay(run, this, error)
         except ProviderError as final:
             return self._give_up(this, final)
         run.services.ledger.retries += 1
@@ -264,8 +262,8 @@ class _Call:
             if not patience.attempt % patience.policy.max_attempts:  # Its other models are due a turn.
                 this.choice.shunned_until = trio.current_time() + _SHUN
             patience.attempt += 1
-        if error.kind != "throttled" and _is_patient(run):
-            await _check_endpoint(run, this)
+        if error.kind != "throttled" and is_patient(run):
+            await check_endpoint(run, this)
         await trio.lowlevel.checkpoint()
         return None
 
@@ -277,20 +275,6 @@ class _Call:
 
 
 _NO_BLOCK = contextlib.nullcontext()
-
-
-def _next_look(this: Try, now: float) -> float:
-    """How long a call may wait at a gate before it thinks again. Raises `ProviderError` if no longer."""
-    gate = this.choice.gate
-    patience = this.patience
-    outlook = gate.outlook
-    if outlook.held_until - now > patience.longest_wait:
-        raise gate.too_long_a_wait(math.ceil(outlook.held_until - now))
-    deadline = patience.runs_out(now, outlook, this.caller.refusals.count)
-    if deadline <= now:
-        raise gate.give_up(now - patience.since)
-    # An outage may begin during the wait, and the deadline with it.
-    return min(deadline, now + (max(patience.policy.max_outage, 1) if gate.ever_reached else NEVER_REACHED))
 
 
 def _is_off_the_clock(this: Try) -> bool:
@@ -338,57 +322,3 @@ def _count(run: RunContext, model: str, request: Request, reply: Reply) -> float
     if not usage.total_tokens and ledger.has_cap:  # A budget must hold for a server that reports no usage.
         usage = Usage(size(request.messages) // 4, size([reply.message]) // 4)
     return ledger.count_step(trio.current_time(), model, usage, run.rank.group)
-
-
-def _is_patient(run: RunContext) -> bool:
-    """Whether a call goes on until it is shown to be at fault, and not for a count of attempts."""
-    retry = run.config.retry
-    return type(retry) is RetryPolicy and is_default(retry.max_attempts)
-
-
-async def _delay(run: RunContext, this: Try, error: ProviderError) -> float:
-    """The seconds until the next attempt at this model. Raises `ProviderError` if there is to be none."""
-    gate = this.choice.gate
-    patience = this.patience
-    refusals = this.caller.refusals
-    asked = error.retry_after or 0
-    is_throttled = error.kind == "throttled"
-    in_outage = error.retryable and gate.is_down
-    has_policy = run.config.retry is patience.policy
-    if has_policy and asked > patience.longest_wait:
-        why = f"{error} (it asks for a wait of {asked:g} s, beyond max_outage)"
-        raise ProviderError(why, kind=error.kind, status=error.status, retry_after=asked) from error
-    if is_throttled:
-        patience.refused(trio.current_time(), refusals.overtaken, refusals.strikes)
-
-    failure = Failure(error=error, attempt=patience.attempt, refusals=refusals.count, session_id=run.id)
-    if has_policy and in_outage:  # The gate says when.
-        delay = asked
-    elif error.retryable and (_is_patient(run) or (is_throttled and type(run.config.retry) is RetryPolicy)):
-        delay = None if gate.blames(this.caller) else delay_for(patience.policy, failure)
-    else:
-        delay = await delay_after(run.config.retry, failure)
-    if delay is None:
-        raise error
-
-    now = trio.current_time()
-    outlook = gate.outlook
-    is_over = now + asked > patience.runs_out(now, outlook, refusals.count)
-    if not (is_throttled or in_outage or outlook.is_unreachable):
-        is_over = _is_patient(run) and patience.has_failed_too_long(now, outlook)
-    if is_over:
-        raise gate.give_up(now - patience.since) from error
-    return delay
-
-
-async def _check_endpoint(run: RunContext, this: Try) -> None:
-    """Where nothing else can tell a call that always fails from an outage, send a trivial request."""
-    choice = this.choice
-    number = choice.gate.begin_check(this.caller)
-    if number is None:
-        return
-    request = Request(messages=_CHECK, max_tokens=16)
-    with run.waiting_for_model(), trio.move_on_after(_CHECK_TIMEOUT), contextlib.suppress(ProviderError):
-        reply = await choice.provider.complete(request, None)
-        run.services.ledger.charge(choice.info.name, reply.usage, run.rank.group)
-        choice.gate.pass_check(number)

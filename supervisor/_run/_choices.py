@@ -51,9 +51,13 @@ def candidates(tries: Sequence[Try], now: float) -> Sequence[Try]:
         return chosen
     home = home_of(chosen)
     least = min(_load(each) for each in chosen if each.choice.tier == home.choice.tier)
-    if _load(home) > 1.25 * least + 4:
+    if _load(home) > 1.25 * least + 4:  # A cached prompt is worth some imbalance, but not more.
         home = None
-    return sorted(chosen, key=lambda each: (each.choice.tier, each is not home, _load(each)))
+
+    def order(this: Try) -> tuple[int, bool, bool, float]:
+        return this.choice.tier, not this.choice.gate.wants_probe(now), this is not home, _load(this)
+
+    return sorted(chosen, key=order)
 
 
 def home_of(tries: Sequence[Try]) -> Try:

@@ -44,7 +44,7 @@ async def open_worker(
     temporal = await connect(**{name: options.pop(name, None) for name in Settings.__optional_keys__})
     budget = options.get("budget")
     if isinstance(budget, Budget) and budget.name is None:  # The workers of a queue share theirs.
-        options["budget"] = attrs.evolve(budget, name=f"queue {ascii(temporal.queue)}"[:200])
+        options["budget"] = attrs.evolve(budget, name=f"queue {temporal.queue!a}"[:200])
     async with (
         open_supervisor(
             journal=journal, agents=served, _lease=heartbeat_timeout / 2, **options

@@ -25,7 +25,7 @@ def worker(agents: tuple[str, ...], jobs: int, **flags: Any) -> int:
 
     Clients choose an AGENT by its name. SIGTERM or Ctrl-C hands the sessions to other workers. Temporal's own
     variables apply, such as TEMPORAL_ADDRESS, TEMPORAL_API_KEY and TEMPORAL_TLS_CLIENT_CERT_PATH. The budget
-    is this worker's alone.
+    and the rate limits are for all the queue's workers together.
     """
     from .._process import prepare_process
     from .._setup import load_setup
