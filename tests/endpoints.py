@@ -1,6 +1,7 @@
 """A simulated model endpoint on Trio's virtual clock, with the limits that vendors really set."""
 
 import collections
+import contextlib
 import math
 import random
 
@@ -12,8 +13,36 @@ from creche.agents import Agent, Allowance, Message, ModelInfo, ProviderError, R
 from creche.supervisor import open_supervisor
 
 
-def throttled(retry_after):
-    return ProviderError("too many requests", status=429, retry_after=retry_after)
+def throttled(retry_after, *allowances):
+    return ProviderError("too many requests", status=429, retry_after=retry_after, allowances=allowances)
+
+
+@attrs.define
+class Metered:
+    """A limit for a minute as large vendors keep it: it trickles back, and each answer says what is left.
+
+    `cost` takes a request's input and output tokens. `ours(now)` is the share that other clients leave.
+    """
+
+    unit: str
+    limit: int
+    cost: object = lambda input, output: 1
+    ours: object = lambda now: 1
+    level: float = math.inf
+    at: float = 0
+
+    def admit(self, endpoint, now, job, tokens):
+        rate, cost = self.limit / 60, self.cost(tokens, endpoint.output)
+        self.level = min(self.limit, self.level + (now - self.at) * rate * self.ours(now))
+        self.at = now
+        if self.level < cost:
+            raise throttled((cost - self.level) / rate, self._said())
+        self.level -= cost
+        return self._said()
+
+    def _said(self):
+        reset = 60 * (1 - self.level / self.limit)
+        return Allowance(unit=self.unit, limit=self.limit, remaining=int(self.level), reset=reset)
 
 
 @attrs.define
@@ -92,18 +121,35 @@ class Faults:
 
 
 class Endpoint:
-    """Asks for a tool `steps - 1` times and then answers. The prompt is the job's number."""
+    """Asks for a tool `steps - 1` times and then answers. The prompt is the job's number.
 
-    def __init__(self, *rules, latency=(0.05, 0.05), steps=6, tokens=(100, 100), seed=0, name="simulated"):
+    With `workers`, it serves so many requests at once and queues the rest.
+    """
+
+    def __init__(
+        self,
+        *rules,
+        latency=(0.05, 0.05),
+        steps=6,
+        tokens=(100, 100),
+        outputs=None,
+        workers=None,
+        seed=0,
+        name="simulated",
+    ):
+        self.outputs, self.output, self.jobs = outputs, 0, []
+        self.workers = trio.CapacityLimiter(workers) if workers else contextlib.nullcontext()
         self.info, self.dice = ModelInfo(name), random.Random(seed)
         self.rules, self.latency, self.steps, self.tokens = rules, latency, steps, tokens
         self.in_flight = self.peak = self.spent = 0
         self.accepted, self.refused = [], []
 
     async def complete(self, request, on_chunk):
-        job, tokens = int(request.messages[0].content), self.dice.randint(*self.tokens)
+        prompt = request.messages[0].content
+        job, tokens = int(prompt) if prompt.isdigit() else -1, self.dice.randint(*self.tokens)
         await trio.sleep(self.dice.uniform(0.004, 0.005))
         now = trio.current_time()
+        self.output = output = self.dice.randint(*self.outputs) if self.outputs else 0
         try:
             said = [rule.admit(self, now, job, tokens) for rule in self.rules]
         except ProviderError:
@@ -111,17 +157,19 @@ class Endpoint:
             await trio.sleep(0.005)
             raise
         self.accepted.append(now)
-        self.spent += tokens
+        self.jobs.append(job)
+        self.spent += tokens + output
         self.in_flight += 1
         self.peak = max(self.peak, self.in_flight)
         try:
-            await trio.sleep(self.dice.uniform(*self.latency))
+            async with self.workers:
+                await trio.sleep(self.dice.uniform(*self.latency))
         finally:
             self.in_flight -= 1
         await trio.sleep(0.005)
         more = len(request.messages) // 2 + 1 < self.steps
         message = Message("assistant", "done", tool_calls=[ToolCall("c", "work")] * more)
-        return Reply(message, Usage(tokens, 0), allowances=list(filter(None, said)))
+        return Reply(message, Usage(tokens, output), allowances=list(filter(None, said)))
 
     @property
     def refused_share(self):
@@ -150,11 +198,19 @@ def simulate(main, seed=0):
         scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before
 
 
-def run_fleet(endpoint, sessions, *, seed=0, fallbacks=(), **options):
+def all_completed(ended):
+    return all(result.status == "completed" for result, _ in ended)
+
+
+def last_end(ended):
+    return max(at for _, at in ended)
+
+
+def run_fleet(endpoint, sessions, *, seed=0, fallbacks=(), max_tokens=None, **options):
     """Each job's result and the time at which it ended, in the order of the jobs."""
 
     async def main():
-        agent, ended = Agent(endpoint, tools=[work], fallbacks=fallbacks), {}
+        agent, ended = Agent(endpoint, tools=[work], fallbacks=fallbacks, max_tokens=max_tokens), {}
         async with (
             open_supervisor(**options) as supervisor,
             supervisor.map(agent, map(str, range(sessions))) as results,

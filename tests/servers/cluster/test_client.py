@@ -12,7 +12,18 @@ from programs import free_port
 
 from creche.agents import Agent, ConfigError
 from creche.agents.testing import ScriptedModel, call
-from creche.supervisor import Allow, Ask, Deny, Job, Limits, RetryPolicy, SessionBusy, open_supervisor
+from creche.supervisor import (
+    Allow,
+    Ask,
+    Budget,
+    Deny,
+    Job,
+    Limits,
+    RateLimit,
+    RetryPolicy,
+    SessionBusy,
+    open_supervisor,
+)
 from creche.supervisor.cluster import ClusterError, open_cluster, open_worker
 
 pytestmark = pytest.mark.servers
@@ -178,7 +189,7 @@ async def test_a_workers_deps_reach_its_hooks_and_a_parked_session_leaves_nothin
         assert (worker.statistics().waiting, worker.statistics().steps) == (0, 1)
 
 
-async def test_a_budget_is_one_workers_and_a_session_that_it_stopped_resumes_on_another(site):
+async def test_a_session_that_a_budget_stopped_resumes_on_a_worker_without_one(site):
     (poor,) = await site.workers(1, "--budget", "20 tokens")
     async with site.client() as cluster:
         stopped = await cluster.run("clerk", "plain", id="job")
@@ -188,6 +199,23 @@ async def test_a_budget_is_one_workers_and_a_session_that_it_stopped_resumes_on_
         await site.workers(1)
         assert (await cluster.run("clerk", id="job")).status == "completed"
     assert [effect.step for effect in site.effects()] == [0, 1, 2, 3]
+
+
+async def test_workers_share_their_budget_and_their_limits(site):
+    models = [ScriptedModel(lambda request: "ok") for _ in range(2)]
+    first, second = (Agent(model, max_tokens=5) for model in models)
+    options = {"budget": Budget(tokens=15 * 20), "rate_limits": RateLimit(requests_per_minute=300)}
+    async with (
+        worker_of(site, first, max_sessions=4, **options),
+        worker_of(site, second, max_sessions=4, **options),
+        site.client() as cluster,
+        cluster.map("agent", ["hi"] * 30) as results,
+    ):
+        reasons = [result.reason async for result in results]
+    times = sorted(at for model in models for at in model.called_at)
+    assert all(model.called_at for model in models)
+    assert 20 <= len(times) == reasons.count(None) <= 22
+    assert times[-1] - times[0] > 0.2 * (len(times) - 4)
 
 
 async def test_a_batch_and_its_approvals_from_the_command_line(site):

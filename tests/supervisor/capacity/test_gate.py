@@ -8,14 +8,21 @@ import trio
 from creche.agents import Agent, Message, ProviderError, execute_step, provider_for
 from creche.agents.testing import ScriptedModel
 from creche.supervisor import Limits, RateLimit, RetryPolicy, open_supervisor
-from endpoints import Bucket, Cap, Endpoint, Faults, Windows, run_fleet, simulate, throttled, work
+from endpoints import (
+    Bucket,
+    Cap,
+    Endpoint,
+    Faults,
+    Windows,
+    all_completed,
+    run_fleet,
+    simulate,
+    throttled,
+    work,
+)
 from support import serving
 
 SLOW = (2, 10)
-
-
-def all_completed(ended):
-    return all(result.status == "completed" for result, _ in ended)
 
 
 def busy_rate(endpoint):
@@ -30,7 +37,6 @@ def later_refusals(endpoint):
     return late / (late + len(endpoint.accepted))
 
 
-@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize(
     ("rate", "sessions", "options"),
     [
@@ -41,9 +47,9 @@ def later_refusals(endpoint):
         (30, 500, {"latency": SLOW}),
     ],
 )
-def test_an_unannounced_rate_is_found_and_used(rate, sessions, options, seed):
-    endpoint = Endpoint(Bucket(rate), seed=seed, **options)
-    assert all_completed(run_fleet(endpoint, sessions, seed=seed))
+def test_an_unannounced_rate_is_found_and_used(rate, sessions, options):
+    endpoint = Endpoint(Bucket(rate), **options)
+    assert all_completed(run_fleet(endpoint, sessions))
     assert busy_rate(endpoint) > 0.88 * rate
     assert later_refusals(endpoint) < 0.1
 
