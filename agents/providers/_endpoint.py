@@ -25,7 +25,7 @@ from ._protocols import (
     take_whole,
     unreadable,
 )
-from ._transport import Client, Response, Target
+from ._transport import Client, Response, Target, Unkept
 
 MAX_EVENTS = 1_000_000
 """The most events that one stream may hold."""
@@ -84,7 +84,7 @@ class Endpoint:
 
     async def _send(self, request: Request, on_chunk: OnChunk | None) -> Reply:
         try:
-            body = encode(self._wire, request, self._fields, stream=on_chunk is not None)
+            body = Unkept(lambda: encode(self._wire, request, self._fields, stream=on_chunk is not None))
             response = await (self._stream_route if on_chunk else self._route).send(body)
         except ProviderError as error:
             self.explain(error, advise=False)  # A proxy's or a credential's error has its own advice.

@@ -6,6 +6,7 @@ go on a little longer, and closing waits for those too.
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,11 @@ from .._record import Finished, Result
 from .._record import entries as e
 from .._run import Opening, RunContext, Runner, Services, SessionState
 from .._sessions import read_standing
+from ._collector import Collector
 from ._parking import Parking
+
+_WIDE = 1000
+_STARTS_IN_A_TURN = 100
 
 
 class Fleet:
@@ -66,8 +71,19 @@ class Fleet:
         self.is_over = False
         """Whether its block has ended."""
         self._unfinished: set[Runner] = set()
+        self._collector = Collector()
+        self._turnstile = trio.Semaphore(_STARTS_IN_A_TURN if max_sessions > _WIDE else sys.maxsize)
 
     # Running sessions.
+
+    @protected
+    async def wait_to_start(self) -> None:
+        """A checkpoint that lets a crowd through a few at a time, so that timers and sockets get their turn.
+
+        A fleet that is not wide needs no such thing, and queues all who come at once by their rank.
+        """
+        await self._turnstile.acquire()
+        self._turnstile.release()
 
     @protected
     async def run(self, opening: Opening, on_recorded: Callable[[], None] | None = None) -> Result:
@@ -200,6 +216,7 @@ class Fleet:
         runner = Runner(opening, self.services, self._let_go)
         self.live[runner.id] = runner
         self._unfinished.add(runner)
+        self._collector.fit(len(self.live))
         return runner
 
     async def _execute(self, runner: Runner, on_recorded: Callable[[], None] | None = None) -> Result:
@@ -220,6 +237,7 @@ class Fleet:
         if self.live.get(runner.id) is not runner:
             return
         del self.live[runner.id]
+        self._collector.fit(len(self.live))
         for stream in self.services.streams.get(runner.id, ()):
             stream.end(runner.result)
         if runner.result is None:  # It never opened a run, and a look that found it live has passed it by.

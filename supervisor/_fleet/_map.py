@@ -36,9 +36,10 @@ class Results:
     If the input raises, the jobs already started are delivered first, and then that error is raised.
     """
 
-    def __init__(self, run: RunJob, window: int) -> None:
+    def __init__(self, run: RunJob, window: int, is_closed: Callable[[], bool]) -> None:
         self._run = run
         self._window = window
+        self._is_closed = is_closed
         self._ready = collections.deque[Result]()
         self._started = 0
         self._delivered = 0
@@ -64,18 +65,25 @@ class Results:
             await self._readers.park()
         self._delivered += 1
         if self._feeder:
-            self._feeder.unpark()
+            self._feeder.unpark_all()
         return self._ready.popleft()
 
+    @property
+    def takes_more(self) -> bool:
+        """Whether the input is still wanted. Any thread may ask."""
+        return self._feeding and not self._is_closed()
+
+    async def wait_for_room(self, jobs_read: int) -> int:
+        """How many more jobs may be read, once any may. It is 0 if the input is no longer wanted."""
+        while self._feeding and jobs_read - self._delivered >= self._window:
+            await self._feeder.park()
+        return self._window - (jobs_read - self._delivered) if self.takes_more else 0
+
     @protected
-    async def feed(self, jobs: Jobs, nursery: trio.Nursery, is_closed: Callable[[], bool]) -> None:
+    async def feed(self, jobs: Jobs, nursery: trio.Nursery) -> None:
         try:
             source = aiter(jobs) if isinstance(jobs, AsyncIterable) else iter(jobs)
-            while True:
-                while self._started - self._delivered >= self._window:
-                    await self._feeder.park()
-                if is_closed():
-                    return
+            while await self.wait_for_room(self._started):
                 if (job := await _next_job(source)) is _END:
                     return
                 nursery.start_soon(self._do, job, self._started, next(ages))
@@ -86,6 +94,7 @@ class Results:
             self._error = error
         finally:
             self._feeding = False
+            self._feeder.unpark_all()
             self._readers.unpark_all()
 
     @protected
@@ -106,9 +115,9 @@ async def open_results(
     jobs: Jobs, run: RunJob, window: int, is_closed: Callable[[], bool]
 ) -> AsyncGenerator[AsyncIterator[Result]]:
     check_jobs(jobs)
-    results = Results(run, window)
+    results = Results(run, window, is_closed)
     async with open_plain_nursery() as nursery:
-        nursery.start_soon(results.feed, jobs, nursery, is_closed)
+        nursery.start_soon(results.feed, jobs, nursery)
         yield results
         nursery.cancel_scope.cancel()
 

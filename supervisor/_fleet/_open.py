@@ -1,7 +1,7 @@
 """Opening a supervisor: its options, and the order in which its parts start and stop."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import trio
 
@@ -131,9 +131,8 @@ def _served(agents: Agent | Iterable[Agent] | None, deps: DepsHook | None) -> Ma
             raise ConfigError("deps= is for the sessions of agents=; give a run its own with run(deps=...)")
     if agents is None:
         return {}
-    return agents_by_name(
-        agents if isinstance(agents, Iterable) and not isinstance(agents, str) else [agents]
-    )
+    is_many = isinstance(agents, Iterable) and not isinstance(agents, str)
+    return agents_by_name(cast("Iterable[Agent]", agents if is_many else [agents]))
 
 
 def _budget(budget: object, journal: Location | None) -> Budget:

@@ -76,7 +76,7 @@ class Supervisor:
         """
         job = Job(input, **options)
         opening = _opening(job, job.options, self._config(agent, job.options))
-        await trio.lowlevel.checkpoint()
+        await self._fleet.wait_to_start()
         return await self._fleet.run(opening)
 
     async def spawn(
@@ -88,7 +88,7 @@ class Supervisor:
         """
         job = Job(input, **options)
         opening = _opening(job, job.options, self._config(agent, job.options))
-        await trio.lowlevel.checkpoint()
+        await self._fleet.wait_to_start()
         await self._fleet.spawn(opening)
         return Session(self._fleet, opening.session, config_for(agent, self._defaults))
 

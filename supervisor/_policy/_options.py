@@ -4,6 +4,7 @@
 pools' wrapping of hooks. The `TypedDict`s say the same to type checkers, and a test compares the two.
 """
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
@@ -150,6 +151,10 @@ def _compact_as_json(compact: Summarize) -> Json:
     return LIVE if model is LIVE else {"model": model, "at_tokens": compact.at_tokens}
 
 
+def _retry_from_json(fields: Any) -> RetryPolicy:
+    return RetryPolicy(**fields)
+
+
 class Option(Struct, frozen=True):
     name: str
     sets: Literal["agent", "run", "job", "session"]
@@ -171,7 +176,8 @@ def _hook_option(name: str, elsewhere: str, **more: Any) -> Option:
         check_hook(name, hook)
         return hook
 
-    return Option(name, "run", takes_hooks=True, elsewhere=elsewhere, **{"check": check} | more)
+    more.setdefault("check", check)
+    return Option(name, "run", takes_hooks=True, elsewhere=elsewhere, **more)
 
 
 _AT_THE_WORKER = "give it to the supervisor or the worker that runs the session"
@@ -200,10 +206,10 @@ OPTIONS = {
             "retry",
             f"use a RetryPolicy, or {_AT_THE_WORKER}",
             as_json=_retry_as_json,
-            from_json=lambda fields: RetryPolicy(**fields),
+            from_json=_retry_from_json,
         ),
         _hook_option("shape", _AT_THE_WORKER, restricts=True),
-        _hook_option("review", _AT_THE_WORKER, restricts=True, check=lambda hooks: hooks_of("review", hooks)),
+        _hook_option("review", _AT_THE_WORKER, restricts=True, check=functools.partial(hooks_of, "review")),
         Option(
             "compact",
             "run",

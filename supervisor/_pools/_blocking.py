@@ -214,10 +214,9 @@ class Pool(SupervisorHandle):
         from .._rows import FrameJobs
 
         table = FrameJobs(agent, frame, prompt=prompt, id_column=id_column, attach=attach, options=options)
-        with table.showing(progress):
-            with self.map(agent, table.jobs(), **options) as results:
-                for result in results:
-                    table.take(result)
+        with table.showing(progress), self.map(agent, table.jobs(), **options) as results:
+            for result in results:
+                table.take(result)
         return table.frame(self.sessions.get_many(table.may_be_stale))
 
     def chain(self, agent: Agent, **options: Unpack[JobOptions]) -> PoolChain:

@@ -8,7 +8,6 @@ from typing import Any
 from ...agents._base import call_hook, in_asyncio, in_thread
 from .._policy import OPTIONS, Job, RetryPolicy, Rules
 
-
 _OF_THE_SUPERVISOR = ("permission", "on_event")
 
 

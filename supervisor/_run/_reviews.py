@@ -87,7 +87,7 @@ async def _outcome(
     if hold := record.hold_on(held.subject, held.target):
         return _as_decided(hold)
     if verdict is None:
-        about = {"session_id": run.id, "metadata": record.metadata, "deps": run.session.deps}
+        about: dict[str, Any] = {"session_id": run.id, "metadata": record.metadata, "deps": run.session.deps}
         review = Review(kind=held.subject, text=text, output=output, **about)
         with run.clock:
             verdict, text = await judge(run.config.review, review)

@@ -24,7 +24,7 @@ from .. import _log
 from .._errors import JournalError, SessionBusy
 from .._journal import Claim
 from .._policy import RunConfig, backoff, ending_for, own_summariser
-from .._record import Below, Finished, Result, open_children, output_name, result_of, state_after
+from .._record import Below, Finished, Result, output_name, result_of, state_after
 from .._record import entries as e
 from .._sessions import close_calls, expire_approvals, notifications, read_below
 from .._time import wall_time
@@ -276,7 +276,9 @@ class Runner:
         try:
             try:
                 if ending.reason != "journal":
-                    below = await self._settle_calls(ending) if run.record.calls else below
+                    if run.record.calls:
+                        with trio.CancelScope(shield=True):
+                            below = await self._settle_calls(ending)
                     recorded = ended
             finally:
                 outbox = notifications(run.record, recorded, run.config.limits)
@@ -299,10 +301,9 @@ class Runner:
     async def _settle_calls(self, ending: e.Ended) -> Below:
         """Close the open calls if the run ends for good. Returns the subagents that stay open."""
         journal, record = self._services.journal, self.run.record
-        with trio.CancelScope(shield=True):
-            if isinstance(state_after(ending), Finished):
-                await close_calls(journal, self.run.claim, ending)
-            return await read_below(journal, record) if open_children(record) else {}
+        if isinstance(state_after(ending), Finished):
+            await close_calls(journal, self.run.claim, ending)
+        return await read_below(journal, record)
 
     async def _finish(self) -> None:
         """Record the end, if the loop was cut short before it could, and tell the listeners."""

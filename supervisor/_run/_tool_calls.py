@@ -3,6 +3,8 @@
 A call is marked as started, durably, before it can take effect.
 """
 
+from typing import cast
+
 import attrs
 import trio
 
@@ -66,7 +68,8 @@ def _awaits_its_turn(run: RunContext, cleared: Cleared) -> bool:
 async def _run_call(run: RunContext, cleared: Cleared) -> e.Ended | None:
     """Returns the ending of a subagent that has paused, which pauses its parent too."""
     call, tool, arguments = cleared
-    match tool.function:
+    function = cast("object", tool.function)
+    match function:
         case Delegate() as to:
             await _start(run, cleared)
             outcome = await delegate(run, call, to, arguments["task"])

@@ -47,7 +47,7 @@ async def read_known(journal: Journal, id: str) -> Standing:
 
 async def standing_of(journal: Journal, stored: Stored) -> Standing:
     state = lifecycle(stored.record, claimed=stored.claimed)
-    below = await read_below(journal, stored.record) if isinstance(state, Waiting) else {}
+    below: Below = await read_below(journal, stored.record) if isinstance(state, Waiting) else {}
     return Standing(stored.record, state, below, stored.version)
 
 

@@ -3,7 +3,7 @@
 from ._client import Client, Signer
 from ._connections import Connections
 from ._credentials import Credential, Grant, KeyFunction, function_credential, key_grant
-from ._http import Headers, Response, Route, Target
+from ._http import Headers, Response, Route, Target, Unkept
 from ._proxies import basic_auth
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Route",
     "Signer",
     "Target",
+    "Unkept",
     "basic_auth",
     "function_credential",
     "key_grant",

@@ -127,6 +127,7 @@ class _SignedRoute:
         return await self._send(body, newer)
 
     async def _send(self, body: Content, grant: Grant) -> Response:
+        body = body if isinstance(body, bytes) else list(body)  # It is read twice.
         signature = self._signer.sign(grant, self._target, joined(body))
         fixed = self._target.headers  # The user's own headers win.
         return await self._route.send(

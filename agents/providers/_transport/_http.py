@@ -6,7 +6,7 @@ its own file, offers the same over any httpx transport.
 
 import socket
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 from urllib.parse import urlsplit
 
@@ -29,8 +29,26 @@ _CROSSING = 0.25  # A server's close that crossed a request on the wire is seen 
 Headers = dict[bytes, bytes]
 """With names in lower case."""
 
-Content = bytes | Sequence[bytes]
-"""A request's body, whole or in pieces. Pieces let many requests share one large file, uncopied."""
+Content = bytes | Iterable[bytes]
+"""A request's body, whole or in pieces that can be read again. Pieces let requests share one large file."""
+
+
+class Unkept:
+    """A body that is let go of as it is sent, and is written anew in the rare case that it goes again.
+
+    A session spends its life waiting for replies, and would otherwise hold its conversation twice.
+    """
+
+    __slots__ = ("_pieces", "_write")
+
+    def __init__(self, write: Callable[[], Sequence[bytes]]) -> None:
+        self._write = write
+        self._pieces = write()
+
+    def __iter__(self) -> Iterator[bytes]:
+        pieces = self._pieces or self._write()
+        self._pieces = ()
+        return iter(pieces)
 
 
 def joined(body: Content) -> bytes:
@@ -195,14 +213,7 @@ class _Exchange:
     async def begin(self, head: bytes, body: Content) -> None:
         """Send the request and read the reply's headers. If that fails, the connection is given up."""
         try:
-            try:
-                first, *rest = [body] if isinstance(body, bytes) else body
-                length = len(first) + sum(map(len, rest))
-                await send(self._sock, b"%bcontent-length: %d\r\n\r\n%b" % (head, length, first))
-                for piece in rest:
-                    await send(self._sock, piece)
-            except OSError:
-                pass  # A server that refuses a request early still sends its reason, so read on.
+            await self._write(head, body)
             self._sent_at = trio.current_time()
             while not self.status:
                 await self._receive()
@@ -212,6 +223,16 @@ class _Exchange:
         except BaseException:
             await self.aclose()
             raise
+
+    async def _write(self, head: bytes, body: Content) -> None:
+        first, *rest = [body] if isinstance(body, bytes) else body
+        length = len(first) + sum(map(len, rest))
+        try:
+            await send(self._sock, b"%bcontent-length: %d\r\n\r\n%b" % (head, length, first))
+            for piece in rest:
+                await send(self._sock, piece)
+        except OSError:
+            pass  # A server that refuses a request early still sends its reason, so read on.
 
     async def read(self) -> bytes:
         while self._body.pending or self._parts or not self._complete:

@@ -693,3 +693,36 @@ def test_a_hook_that_exits_harms_no_other_session(hook):
         pool.spawn(failing if hook == "retry" else agent, "go", id="doomed", max_iterations=2).result()
         assert pool.run(agent, "go", id="other").status == "completed"
     assert ran == (["doomed", "other"] if hook == "on_event" else ["other"])
+
+
+@pytest.mark.parametrize(("kind", "is_async"), [(Pool, False), (AsyncioPool, False), (AsyncioPool, True)])
+@under_asyncio
+async def test_map_reads_ahead_to_fill_the_fleet_while_the_pools_loop_is_busy(kind, is_async):
+    may_read, all_read, count = threading.Event(), threading.Event(), itertools.count()
+
+    def read(number):
+        if next(count) == 49:
+            all_read.set()
+        return str(number)
+
+    def jobs():
+        yield "first"
+        may_read.wait(30)
+        yield from map(read, range(50))
+
+    async def async_jobs():
+        yield "first"
+        await asyncio.to_thread(may_read.wait, 30)
+        for number in range(50):
+            yield read(number)
+
+    def hog_the_loop(request):
+        may_read.set()
+        return str(all_read.wait(30))
+
+    agent = Agent(ScriptedModel(hog_the_loop))
+    async with (
+        inside(kind(max_sessions=100)) as pool,
+        inside(pool.map(agent, async_jobs() if is_async else jobs())) as results,
+    ):
+        assert {(await take(results)).output for _ in range(51)} == {"True"}
