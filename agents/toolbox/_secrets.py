@@ -20,7 +20,7 @@ _PRIVATE_NAME = re.compile("|".join(map(fnmatch.translate, _NAMES.split())))
 # A file of data or settings is private if its name says so, as secrets.yaml does. secrets.py is not.
 _PRIVATE_WORD = re.compile(
     r"(?:^|[._-])(?:credentials?|creds|secrets?|passwords?|passwd|api[_-]?keys?|service[_-]?account(?:key)?)"
-    r"(?:$|[._-])|(?:^|[._-])(?:access|auth|refresh|api)[_-]?tokens?(?:$|\.)|^\.?token(?:$|\.)|\.env\."
+    r"(?:$|[._-])|(?:^|[._-])(?:access|auth|refresh|api)[_-]?tokens?(?:$|\.)|^\.?token(?:$|\.)|(?:^|\.)env\."
 )
 _DATA_SUFFIXES = {
     *("", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".xml"),

@@ -37,18 +37,19 @@ _FINAL = "invalid[_-]|permission_error|not_found|content_filter|_policy|unsuppor
 # No two vendors word an overflow alike. Each says that something the model reads is too much.
 _READ = (
     r"\b(context|prompt|inputs?|conversation|history|sequence|messages|model len(gth)?|n ctx"
-    r"|(total|request(ed)?) tokens?|token (count|limit))\b"
+    r"|(total|request(ed)?) tokens?|token (count|limit)|model (supports|accepts|takes|allows))\b"
 )
 _TOO_MUCH = (
     r"\btoo (long|large|big|many|much)|\bexceed|\b(longer|larger|greater|bigger|more) than|\boverflow"
     r"|\b(not|n't|cannot) fit|\b(over|above|beyond) (the|its|this)|\bmust be (<|less|at most|no more)"
-    r"|\b(less|fewer) than \d+ tokens|\bat most \d+ tokens"
+    r"|\b(less|fewer) than \d+ tokens|\b(at most|up to|a maximum of) \d+ tokens"
 )
 _PLAIN_OVERFLOW = (
     r"context length exceeded|exceed context size"
     r"|max(imum|\.)? (context|prompt|input|sequence) (length|size|window)"
     r"|reduce the (length|size) of|request too large|too many (total |input |prompt )?(text )?(tokens|bytes)"
     r"|context (length|window|size) (is only|is full|limit|reached)|maximum number of tokens allowed"
+    r"|range of input length|max message tokens|request body (is )?too large|tokens must be at least 1, got -"
 )
 # Things that can be too long or too many, which a shorter conversation would not mend.
 _NOT_THE_CONVERSATION = (

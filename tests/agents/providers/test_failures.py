@@ -157,6 +157,11 @@ async def test_rate_headers_become_allowances():
         "The decoder prompt (length 5000) is longer than the maximum model length of 4096.",
         "The conversation does not fit in the model's window",
         "invalid params, context window exceeds limit",
+        "Range of input length should be [1, 129024]",
+        "Total tokens of image and text exceed max message tokens",
+        "Request body too large for this model. Max size: 8000 tokens.",
+        "This model supports at most 8192 tokens, you sent 9000",
+        "max_tokens must be at least 1, got -300.",
         "Prompt contains 40000 tokens, too large for model with 32768 maximum context length",
     ],
 )
@@ -176,6 +181,7 @@ async def test_an_overflow_is_known_by_its_sense(message):
         "The prompt was flagged by our usage policy.",
         "messages: roles must alternate between user and assistant",
         "messages: more than one system message was given",
+        "max_tokens is too large: 9000. This model supports at most 4096 completion tokens.",
         "Invalid value for 'n': must be less than 10",
     ],
 )

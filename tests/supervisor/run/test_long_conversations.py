@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import re
 import signal
 import subprocess
@@ -187,6 +188,36 @@ async def test_one_long_run_keeps_its_question_and_each_call_with_its_result(aut
         assert Message("user", "Read the book.") in request.messages
         calls = [each.id for message in request.messages for each in message.tool_calls]
         assert calls == [message.tool_call_id for message in request.messages if message.role == "tool"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_any_conversation_stays_whole_and_within_the_window(seed, autojump_clock):
+    dice = random.Random(seed)
+    window = dice.choice([2000, 4000, 8000])
+
+    async def read(length: int) -> str:
+        if dice.random() < 0.1:
+            await session.send("By the way.", dice.choice(["user", "system"]))
+        return dice.choice("xé") * length
+
+    def answer(request):
+        if dice.random() < 0.3:
+            return "a" * dice.randrange(1, 1000)
+        lengths = dice.choices([10, 500, 3000, 6 * window], [10, 10, 3, 1], k=dice.randint(1, 3))
+        return [call("read", length=length) for length in lengths]
+
+    model = narrow(window, answer, stated=seed % 2)
+    async with open_supervisor(compact=Summarize(), limits=MANY_STEPS) as supervisor:
+        session = await supervisor.create(Agent(model, tools=[read]))
+        for number in range(20):
+            before = len(model.requests)
+            (await session.run(turn(number))).raise_for_status()
+            for request in itertools.filterfalse(is_summary, model.requests[before:]):
+                assert {turn(0), turn(number)} <= {message.content for message in request.messages}
+                assert (FACT in text_of(request)) is (number >= 2) or request in model.refused
+                calls = [each.id for message in request.messages for each in message.tool_calls]
+                assert calls == [each.tool_call_id for each in request.messages if each.role == "tool"]
+    assert len(model.refused) <= 6
 
 
 async def test_at_tokens_goes_by_the_models_own_count(autojump_clock):
