@@ -83,10 +83,11 @@ def measure(record: Record, fixed: int) -> Measure:
     return Measure(total, min(BYTES_PER_TOKEN, total / max(counted, 1)))
 
 
-def cut_for(record: Record, fixed: int, limit: float) -> int | None:
+def cut_for(record: Record, fixed: int, limit: float, *, would_be_trimmed: bool) -> int | None:
     """Where the turns that stay begin, or `None` if too little would go to be worth a model call.
 
     The latest turns get a third of the room, which leaves two thirds to fill before the next summary.
+    Turns that trimming would lose are worth a call, however short they are.
     """
     conversation = record.conversation
     kept = kept_before(record, len(conversation))
@@ -99,7 +100,7 @@ def cut_for(record: Record, fixed: int, limit: float) -> int | None:
     start = record.summarised_through
     cut = _start_of_latest(conversation, start, share)
     leaving = [conversation[at] for at in range(start, cut) if at not in kept]
-    return cut if is_larger(leaving, share) else None
+    return cut if is_larger(leaving, 0 if would_be_trimmed else share) else None
 
 
 def kept_before(record: Record, cut: int) -> tuple[int, ...]:

@@ -19,7 +19,6 @@ from ...agents._core import NO_USAGE
 from .._errors import JournalError, SessionBusy
 from .._log import warn
 from .._policy import (
-    BYTES_PER_TOKEN,
     Piece,
     RetryPolicy,
     Summarize,
@@ -53,8 +52,11 @@ async def compact_if_due(run: RunContext, compact: Summarize, choices: Sequence[
     request_size, bytes_per_token = measure(run.record, fixed)
     rooms = _learnt_rooms(run, compact, choices)
     tokens = min(compact.at_tokens or math.inf, _stated_tokens(agent, choices))
-    limit = min([tokens * bytes_per_token, *rooms.values()])
-    cut = cut_for(run.record, fixed, limit) if request_size > limit else None
+    room = min(rooms.values(), default=math.inf)
+    limit = min(tokens * bytes_per_token, room)
+    if request_size <= limit:
+        return None
+    cut = cut_for(run.record, fixed, limit, would_be_trimmed=request_size > room)
     if cut is None:
         return None
     return await _Compaction(run, compact, limit, bytes_per_token, rooms).summarise(cut)
@@ -109,7 +111,7 @@ class _Compaction:
     def _room(self) -> float:
         """The size of the largest request that the summariser is thought to take."""
         first = [each for each in self._choices if each.tier == 0]
-        stated = _stated_tokens(self._agent, first) * max(self._bytes_per_token, BYTES_PER_TOKEN / 4)
+        stated = _stated_tokens(self._agent, first) * max(self._bytes_per_token, 1)
         learnt = (learnt_room(self._run, self._agent, each) for each in first)
         return min(stated, *learnt, *(self._rooms.get(each.info.name, math.inf) for each in first))
 

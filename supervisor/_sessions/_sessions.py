@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...agents import Agent, Attachment, ConfigError, Message
 from ...agents._agent import output_of
-from ...agents._base import check_number, protected, protected_block, suggest
+from ...agents._base import OutputT, check_number, protected, protected_block, suggest
 from ...agents._core import Role
 from .._errors import SessionBusy, UnknownSession
 from .._journal import Filter, Journal, Line, Location, open_journal
@@ -170,8 +170,8 @@ class Sessions:
         return Watch(self._journal, checked_id(id), -1 if after is None else after, follow=follow)
 
     async def result(
-        self, id: str | int, *, agent: Agent | None = None, through_waits: bool = True
-    ) -> Result:
+        self, id: str | int, *, agent: Agent[OutputT] | None = None, through_waits: bool = True
+    ) -> Result[OutputT]:
         """Wait until the session's run has ended, in whichever process. It waits through waits.
 
         Without `through_waits`, it also returns once the run waits for something that has yet to happen.
@@ -188,8 +188,8 @@ class Sessions:
                 await changes.wait()
 
     async def results(
-        self, ids: Iterable[str | int], *, agent: Agent | None = None
-    ) -> builtins.list[Result | None]:
+        self, ids: Iterable[str | int], *, agent: Agent[OutputT] | None = None
+    ) -> builtins.list[Result[OutputT] | None]:
         """Each session's result as it stands, with no waiting. One that is running counts as suspended.
 
         It is `None` for a session that is unknown.

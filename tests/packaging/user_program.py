@@ -160,7 +160,9 @@ def blocking() -> None:
         )
         assert_type(pool.run(clerk, "small").output, Verdict | None)
         assert_type(pool.create(clerk).run("small").output, Verdict | None)
-        assert_type(pool.spawn(clerk, "small").result().output, Verdict | None)
+        assert_type(pool.spawn(clerk, "small", id="a").result().output, Verdict | None)
+        assert_type(pool.sessions.result("a", agent=clerk).output, Verdict | None)
+        assert_type(pool.sessions.result("a").output, Any)
         with pool.map(clerk, ["small"]) as verdicts:
             assert_type(next(verdicts).output, Verdict | None)
         untyped: tuple[Agent, Result, PoolSession] = clerk, pool.run(clerk, "small"), pool.create(clerk)
