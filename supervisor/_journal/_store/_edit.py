@@ -46,11 +46,12 @@ class Edit:
 
         Those of `create` that have no row get an unopened one, created at the time that is given.
         """
-        wanted = self._with_ancestors(ids)
+        wanted = set(ids)
         new = [self._new_row(id, at) for id, at in (create or {}).items()]
-        if self.db.for_update:  # Only a row that exists can be locked.
+        if self.db.for_update:  # Rows are locked one by one, so all must be known and exist beforehand.
+            wanted = self._with_ancestors(wanted)
             add_rows(self.db, sorted(new, key=lambda row: row.id))
-        self.rows = read_rows(self.db, wanted, lock=True)
+        self.rows = self._read_upward(wanted)
         missing = [row for row in new if row.id not in self.rows]
         if missing and self.db.for_update:  # They were forgotten between the two statements.
             self.lock(wanted, create=create)
@@ -99,6 +100,14 @@ class Edit:
     def _new_row(self, id: str, at: float) -> Row:
         incarnation = next(self._incarnations)
         return Row(id, incarnation, version=incarnation, created=at, updated=at)
+
+    def _read_upward(self, ids: set[str]) -> dict[str, Row]:
+        rows: dict[str, Row] = {}
+        while ids:
+            level = read_rows(self.db, ids, lock=True)
+            rows |= level
+            ids = {row.parent for row in level.values() if row.parent and row.parent not in rows}
+        return rows
 
     def _with_ancestors(self, ids: Iterable[str]) -> set[str]:
         found = set(ids)
