@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Generator, Iterator
 
 from rich.console import Console, Group, RenderableType
@@ -110,8 +111,11 @@ def _lines(snapshot: Snapshot) -> Iterator[tuple[str, Text]]:
 def _wait_of(gate: GateStatistics) -> str:
     if gate.waiting_for is None:
         return ""
-    until = f", for {duration(gate.resumes_in)} more" if gate.resumes_in and gate.resumes_in >= 1 else ""
-    return one_line(f"waiting for {gate.waiting_for}{until}")
+    wait = f"waiting for {one_line(gate.waiting_for)}"
+    if gate.resumes_in is None or gate.resumes_in < 1:
+        return wait
+    moment = time.strftime("%H:%M:%S", time.localtime(time.time() + gate.resumes_in))
+    return f"{wait}, until {moment} (in {duration(gate.resumes_in)})"
 
 
 def _states(snapshot: Snapshot) -> list[tuple[str, int]]:

@@ -360,3 +360,77 @@ def test_a_batch_keeps_its_journal_in_postgresql(creche, model, postgres_url):
     creche("approve", "r0", *journal)
     creche(*BATCH, *journal)
     assert creche.lines("paid.log") == ["0 500"]
+
+
+def test_a_finished_batch_is_not_read_again_until_anything_changes(creche, model):
+    prepare(creche, 2)
+    creche(*BATCH)
+    output = creche.folder / "out.jsonl"
+    written = output.stat().st_ino
+    assert "2 rows: 2 completed\nSpent in all: 30 tokens." in creche(*BATCH).stderr
+    assert output.stat().st_ino == written
+    creche("rm", "r0", "--yes")
+    creche(*BATCH)
+    assert len(model.requests) == 3
+    assert "Stale: 2 rows answered by an earlier agent" in creche(*BATCH, "--model", "openai-chat:n").stderr
+
+
+def test_a_redo_that_would_pay_again_asks_on_a_terminal_and_is_refused_elsewhere(creche, model):
+    prepare(creche, 1)
+    model.reply = pays_once
+    creche(*BATCH)
+    assert "called pay (1). Nothing was redone" in creche(*BATCH, "--redo", "r0", status=2).stderr
+    assert creche.lines("paid.log") == ["0 500"]
+    creche.on_terminal(*BATCH, "--redo", "r0", answers=[("[y/N]", "y\n")])
+    assert creche.lines("paid.log") == ["0 500"] * 2
+
+
+CRASHING = """
+import os, signal, time
+from creche.agents import tool
+
+@tool(idempotent=True)
+def pay(order: str, amount: int) -> str:
+    '''Pay.'''
+    time.sleep(0.05 if order == "2" else 0.25)
+    if order == "2":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    return "paid"
+"""
+
+
+def test_a_row_that_kills_the_process_fails_and_the_others_complete(creche, model):
+    prepare(creche, 5)
+    creche.write("tools.py", "import resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))" + CRASHING)
+    model.reply = pays_once
+    exits = []
+    while len(exits) < 6 and 1 not in exits:
+        process = creche.start(*BATCH, "-j", "2")
+        process.communicate(timeout=60)
+        exits.append(process.returncode)
+    assert (set(exits[:-1]), exits[-1]) == ({-signal.SIGSEGV}, 1)
+    assert statuses(creche) == ["completed", "completed", "failed", "completed", "completed"]
+    assert creche.results()["r2"]["reason"] == "crash"
+
+
+def test_the_view_says_what_the_gate_waits_for_and_until_when(creche, model):
+    prepare(creche, 2, AGENT + "[rate_limits]\nrequests_per_minute = 1\n")
+    process = creche.start(*BATCH)
+    status = creche.folder / "out.jsonl.journal-status"
+    creche.wait_for(lambda: status.exists() and re.search(r'"resumes_in":\d', status.read_text()))
+    assert re.search(r"waiting for \w.*, until \d\d:\d\d:\d\d \(in 0:0[01]:\d\d\)", creche("top").stdout)
+    process.kill()
+
+
+def test_a_prompt_file_a_filter_broken_rows_and_a_column_of_files(creche, model):
+    prepare(creche, 0)
+    creche.write("job/in.csv", "id,lang,scan\na,fr,a.txt\nb,de,a.txt\nc,fr,gone.txt\n")
+    creche.write("job/a.txt", "Total: 17")
+    creche.write("prompt.txt", "Answer in {lang}.\n")
+    model.reply = lambda request: "17"
+    flags = ("--prompt-file", "prompt.txt", "--attach", "scan", "--where", "lang=fr", "--skip-bad")
+    said = creche("batch", "agent.toml", "job/in.csv", "-o", "out.jsonl", *flags).stderr
+    assert "line 4: there is no file 'job/gone.txt'" in said
+    (request,) = model.requests
+    assert re.search("Total: 17.*Answer in fr.", str(request["messages"]))
+    assert list(creche.results()) == ["a"]

@@ -4,7 +4,11 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
+
+import openpyxl
+import pytest
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -26,8 +30,21 @@ def clerk(request):
     return json.dumps({"refunded": amount, "reply": "Sorry."})
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+def sorter(request):
+    """Sends refunds to the wrong team until it is told otherwise. As a judge, it agrees."""
+    *instructions, ticket = (message["content"] for message in request["messages"])
+    if "<answer>" in ticket:
+        return json.dumps({"reason": "It fits.", "correct": "<task>\n\n" not in ticket})
+    billing = "Charged|Invoice|Refund" if "for billing" in str(instructions) else "Charged|Invoice"
+    if re.match(billing, ticket):
+        return json.dumps({"team": "billing"})
+    return json.dumps({"team": "delivery" if re.search("[Pp]arcel|courier|Tracking", ticket) else "returns"})
+
+
+def blocks(page, language, section=""):
+    parts = (DOCS / page).read_text(encoding="utf-8").split("\n## ")
+    text = "\n".join(part for part in parts if part.startswith(section))
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def unrandom(text):
@@ -35,16 +52,42 @@ def unrandom(text):
     return re.sub(r"-[0-9a-f]{6}\b", "", text)
 
 
+def timeless(text):
+    return re.sub(r"\d:\d\d:\d\d", "", text)
+
+
+def test_the_loop_from_a_workbook_to_a_score(creche, model):
+    shutil.copytree(DOCS / "examples" / "triage", creche.folder, dirs_exist_ok=True)
+    model.reply, screen, calls = sorter, "", []
+    for command in "".join(blocks("overnight.md", "sh", "From a workbook")).splitlines():
+        if command.startswith("creche "):
+            done = creche(*shlex.split(command)[1:])
+            screen += done.stdout + done.stderr
+            calls.append(len(model.requests))
+        else:
+            subprocess.run(command, shell=True, cwd=creche.folder, check=True)
+    assert calls == [4, 12, 12, 12, 24, 24, 36]
+    for line in "".join(blocks("overnight.md", "text", "From a workbook")).splitlines():
+        assert timeless(line) in timeless(screen).splitlines(), screen
+    header, first, *_ = openpyxl.load_workbook(creche.folder / "results.xlsx").active.values
+    assert header[:5] == ("Ticket", "Subject", "Body", "Team", "output.team")
+    row = dict(zip(header, first, strict=True))
+    assert (row["Ticket"], row["output.team"], row["stale"]) == ("001", "delivery", False)
+    assert (row["model"], row["cost"]) == ("openai-chat:gpt-4.1-mini", pytest.approx(12e-6))
+    creche("score", "results.xlsx", "--judge", "judge.toml")
+    assert len(model.requests) == 36
+
+
 def test_the_story(creche, model):
     shutil.copytree(DOCS / "examples" / "overnight", creche.folder, dirs_exist_ok=True)
     model.reply, screen, calls = clerk, "", []
-    commands = "".join(blocks("overnight.md", "sh")).replace("\\\n", "").splitlines()
+    commands = "".join(blocks("overnight.md", "sh", "A night")).replace("\\\n", "").splitlines()
     for command, status in zip(commands, [0, 0, 1, 0, 0, 0, 0, 0, 0], strict=True):
         done = creche(*shlex.split(command)[1:], status=status)
         screen += done.stdout + done.stderr
         calls.append(len(model.requests))
     assert calls == [0, 3, *[13] * 6, 16]
-    for line in "".join(blocks("overnight.md", "text")).splitlines():
+    for line in "".join(blocks("overnight.md", "text", "A night")).splitlines():
         assert unrandom(line) in unrandom(screen).splitlines()
     assert sorted(creche.lines("refunds.log")) == ["A17 24.0", "B20 480.0", "D44 200.0"]
     rows = creche.results("results.csv")
