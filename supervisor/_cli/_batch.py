@@ -165,6 +165,7 @@ async def _open(
             rerun=options.rerun,
             redo=options.redo,
             confirm=confirm,
+            review=setup.review,
             dry_run=options.dry_run,
             compare_agent=not setup.servers,
         )

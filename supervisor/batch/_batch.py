@@ -6,7 +6,7 @@ rows that are left, and running them is an ordinary `map`. So a resumption is th
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
@@ -17,8 +17,9 @@ import trio
 from ...agents import Agent, ConfigError
 from ...agents._agent import fingerprint_of
 from ...agents._base import Hook, call_hook, check_number, open_plain_nursery
-from .. import Budget, Job, Result, Sessions, Supervisor, events, open_sessions
+from .. import Budget, Job, Result, Sessions, Supervisor, events, open_sessions, open_supervisor
 from .._errors import NoJournal
+from .._policy import ReviewHook
 from ._input import Input, Row
 from ._lost_ids import check_earlier_ids, would_repeat
 from ._money import Estimate, Sample, Spending, estimate_input
@@ -201,13 +202,15 @@ async def open_batch(
     rerun: bool = False,
     redo: str | Iterable[str] = (),
     confirm: Hook[Repeats, bool] | None = None,
+    review: ReviewHook | Sequence[ReviewHook] = (),
     dry_run: bool = False,
     compare_agent: bool = True,
 ) -> AsyncGenerator[Batch]:
     """A batch that is ready to `run`. Leaving the block brings the output up to date.
 
     The options are the flags of `creche batch`. A redo that could repeat side effects is refused
-    unless `confirm` returns true. Without `compare_agent`, only a changed input makes a row stale.
+    unless `confirm` returns true. A redo's input is recorded here, so give the supervisor's `review`.
+    Without `compare_agent`, only a changed input makes a row stale.
     Raises `ConfigError` on entry if nothing may run, and on exit if the output could not be written.
     """
     for name, count in (("sample", sample), ("limit", limit)):
@@ -234,11 +237,12 @@ async def open_batch(
         async with _open_if_there(batch.journal, read_only=dry_run) as sessions:
             await _look(batch, sessions)
             refusal = survey.refusal() or await _refusal_to_repeat(survey, confirm, dry_run)
-            if sessions and not (refusal or dry_run):
-                await survey.prepare(sessions)
         if refusal:
             stack.close()  # The stale rows are marked all the same.
             raise refusal
+        if survey.has_new_input and not dry_run:
+            async with open_supervisor(journal=batch.journal, review=review) as supervisor:
+                await survey.prepare(supervisor.sessions)
         yield batch
 
 

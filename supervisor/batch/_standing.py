@@ -7,6 +7,7 @@ import attrs
 
 from ...agents import Agent, Message
 from .. import Result, SessionInfo, Sessions
+from .._record import digest_of
 from ._attempts import attempts_of
 from ._input import Row
 from ._progress import FELL_SHORT, has_ended, is_final
@@ -88,12 +89,13 @@ async def standings_of(
     results = await results_of(sessions, [histories[at][-1].id for at in known], agent)
     for at, result in zip(known, results, strict=True):
         if result is not None:
-            answered_by = histories[at][-1].fingerprint
+            info = histories[at][-1]
             standings[at] = Standing(
                 attempts=histories[at],
                 result=result,
-                has_other_input=not await _was_given(sessions, result, rows[at].messages()),
-                has_other_agent=None not in (fingerprint, answered_by) and answered_by != fingerprint,
+                has_other_input=not await _was_given(sessions, info, result, rows[at].messages()),
+                has_other_agent=None not in (fingerprint, info.fingerprint)
+                and info.fingerprint != fingerprint,
             )
     return standings
 
@@ -118,7 +120,9 @@ async def last_ended(
     return None
 
 
-async def _was_given(sessions: Sessions, result: Result, messages: Sequence[Message]) -> bool:
+async def _was_given(
+    sessions: Sessions, info: SessionInfo, result: Result, messages: Sequence[Message]
+) -> bool:
     """Whether these are the messages that the session was given last."""
     given = result.conversation
     if result.status != "completed" and result.iterations:  # It may have mail that it has not read yet.
@@ -126,4 +130,4 @@ async def _was_given(sessions: Sessions, result: Result, messages: Sequence[Mess
     for message in reversed(given):
         if message.role == "user" and message.content.endswith(MENDED):
             return message.content == messages[-1].content + MENDED
-    return result.conversation[: len(messages)] == list(messages)
+    return info.input_digest == digest_of(messages)  # The conversation has it as a review left it.

@@ -133,6 +133,10 @@ class Survey:
             "If this is a new job, choose another -o"
         )
 
+    @property
+    def has_new_input(self) -> bool:
+        return any(task.move is not Move.GO_ON for task in self.tasks)
+
     async def prepare(self, sessions: Sessions) -> None:
         """Record the new attempts and the new prompts, so that a run which is cut short resumes with them."""
         changes = (task for task in self.tasks if task.move is not Move.GO_ON)

@@ -9,7 +9,7 @@ import attrs
 import pytest
 
 from creche.agents import Agent, ConfigError, ToolContext, tool
-from creche.supervisor import Ask, Budget, Limits, open_sessions, subagent
+from creche.supervisor import Ask, Budget, Limits, Rewrite, open_sessions, subagent
 from creche.supervisor.batch import open_batch, open_input
 
 TABLE = "id,prompt\na,cat\nb,dog\n"
@@ -68,6 +68,20 @@ async def test_a_changed_attachment_makes_its_row_stale(desk):
         desk.model.reply = lambda messages: messages[-1].attachments[0].data.decode()
         await desk.run(reading={"attach": ["scan"]}, redo="stale")
     assert (desk.column("output"), len(desk.model.asked)) == ({"a": "two"}, 2)
+
+
+async def test_input_that_a_review_rewrote_is_not_stale_and_a_redo_does_not_store_it(desk):
+    def review(item):
+        return Rewrite(item.text.replace("hunter2", "***"))
+
+    desk.write("id,prompt\na,It is hunter2\n")
+    for redo in ((), (), "a"):
+        batch = await desk.run(redo=redo, review=review, supervising={"review": review})
+        assert (batch.stale.other_input, desk.column("stale")) == (0, {"a": False})
+    assert desk.model.asked == ["It is ***"] * 2
+    assert not any(
+        b"hunter2" in path.read_bytes() for path in Path().glob("out.jsonl.journal*") if path.is_file()
+    )
 
 
 async def test_an_answer_of_an_earlier_type_stays_completed(desk):

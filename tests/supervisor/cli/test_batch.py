@@ -369,7 +369,7 @@ def test_a_finished_batch_is_not_read_again_until_anything_changes(creche, model
     written = output.stat().st_ino
     assert "2 rows: 2 completed\nSpent in all: 30 tokens." in creche(*BATCH).stderr
     assert output.stat().st_ino == written
-    creche("rm", "r0", "--yes")
+    creche("rm", "r0")
     creche(*BATCH)
     assert len(model.requests) == 3
     assert "Stale: 2 rows answered by an earlier agent" in creche(*BATCH, "--model", "openai-chat:n").stderr
@@ -432,5 +432,5 @@ def test_a_prompt_file_a_filter_broken_rows_and_a_column_of_files(creche, model)
     said = creche("batch", "agent.toml", "job/in.csv", "-o", "out.jsonl", *flags).stderr
     assert "line 4: there is no file 'job/gone.txt'" in said
     (request,) = model.requests
-    assert re.search("Total: 17.*Answer in fr.", str(request["messages"]))
+    assert re.search("Answer in fr.*Total: 17", str(request["messages"]))
     assert list(creche.results()) == ["a"]
