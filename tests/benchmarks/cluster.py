@@ -1,11 +1,13 @@
-"""Steps a second on a cluster beside a single process's, and the sizing table of docs/cluster.md.
+"""A cluster beside one process and beside Temporal alone, and then the sizing tables of docs/cluster.md.
 
-    CRECHE_SERVERS=.servers python tests/benchmarks/cluster.py
+    CRECHE_SERVERS=.servers python tests/benchmarks/cluster.py [--short]
 
 It starts PostgreSQL, Temporal's development server and two workers, all on this machine, and reads their
-CPU time from /proc, so it needs Linux. The model answers at once and is not called over HTTP.
+CPU time from /proc, so it needs Linux. The model answers at once and is not called over HTTP. With
+`--short` it makes only the first comparison.
 """
 
+import asyncio
 import collections
 import contextlib
 import os
@@ -15,6 +17,7 @@ import time
 from pathlib import Path
 
 import trio
+from bare_temporal import workflows_run
 
 from creche.agents import Agent, Message, Reply, ToolCall, Usage
 from creche.supervisor import open_supervisor
@@ -25,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from postgres import execute, running_postgres
 from temporal import Worker, running_temporal
 
-LONG, SHORT = (100, 300), (300, 10)  # Sessions, and steps in each.
+LONG, SHORT, WARM_UP = (100, 300), (300, 10), (10, 2)  # Sessions, and steps in each.
 SECONDS_A_STEP, PEAK = 5, 3  # For the sizing table: a real model's latency, and the peak over the mean.
 TEXT = os.urandom(500).hex()
 
@@ -60,7 +63,10 @@ def cpu_seconds(pid, *, children=True):
 
 
 def cpu(parts, since=None):
-    return {name: sum(map(cpu_seconds, pids)) - (since[name] if since else 0) for name, pids in parts.items()}
+    now = {name: sum(map(cpu_seconds, pids)) for name, pids in parts.items()} | {
+        "Caller": time.process_time()
+    }
+    return {name: seconds - (since[name] if since else 0) for name, seconds in now.items()}
 
 
 async def measure_waiting(opening, journal, parts, sessions=300, seconds=20):
@@ -85,6 +91,14 @@ async def measure(opening, sessions, steps, parts):
         return Measured(sessions, done, seconds, cpu(parts, before))
 
 
+async def measure_bare(address, sessions, parts):
+    before, start = cpu(parts), time.perf_counter()
+    async with workflows_run(address, sessions):
+        seconds = time.perf_counter() - start
+        await asyncio.sleep(2)
+        return Measured(sessions, 0, seconds, cpu(parts, before))
+
+
 def unit_costs(long, short, part):
     """CPU seconds for a session and for a step, from two runs that differ in their mix."""
     determinant = long.sessions * short.steps - short.sessions * long.steps
@@ -99,23 +113,20 @@ def table(*rows):
     print()
 
 
-def report(alone, together, waiting, bytes_a_session):
-    def speed(run):
-        return f"{run.steps / run.seconds:,.0f} steps/s, {run.sessions / run.seconds:,.1f} sessions/s"
+def compare(runs):
+    """Each run's rate by the clock, and its CPU for a session, which other work on the machine moves less."""
+    parts, first = ("Caller", "Workers", "PostgreSQL", "Temporal"), next(iter(runs.values()))
 
-    table(
-        ["Work", "One process, PostgreSQL journal", "Two workers and Temporal", "Ratio"],
-        *(
-            [
-                f"{size[0]} sessions of {size[1]} steps",
-                speed(one),
-                speed(many),
-                f"{one.seconds / many.seconds:.2f}",
-            ]
-            for size, one, many in zip((LONG, SHORT), alone, together, strict=True)
-        ),
-    )
-    costs = {part: (*unit_costs(*together, part), waiting[part]) for part in waiting}
+    def row(name, run):
+        costs = [run.cpu.get(part, 0) / run.sessions * 1e3 for part in parts]
+        rates = [f"{run.sessions / run.seconds:,.1f}", f"{first.seconds / run.seconds:.2f}"]
+        return [name, *rates, *(f"{cost:.1f} ms" if cost else "-" for cost in costs)]
+
+    table(["", "Sessions a second", "Ratio", *parts], *(row(*each) for each in runs.items()))
+
+
+def report_sizing(together, waiting, bytes_a_session):
+    costs = {part: (*unit_costs(*together, part), waiting[part]) for part in waiting if part != "Caller"}
     table(
         ["CPU", "For a session", "For a step", "For a second of running"],
         *([part, *(f"{cost * 1e3:.2f} ms" for cost in costs[part])] for part in costs),
@@ -138,17 +149,12 @@ def main():
     with contextlib.ExitStack() as stack:
         postgres, temporal = stack.enter_context(running_postgres()), stack.enter_context(running_temporal())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        parts = {"PostgreSQL": [postgres.process.pid]}
-        alone = [
-            trio.run(measure, open_supervisor(journal=postgres.new_database()), *size, parts)
-            for size in (LONG, SHORT)
-        ]
         journal = postgres.new_database()
         arguments = [f"{__file__}:agent", "--temporal", temporal.address, "--journal", journal]
-        workers = [stack.enter_context(Worker(arguments, folder / f"{n}.log")) for n in range(2)]
-        for worker in workers:
-            worker.wait_until_started()
-        parts |= {"Temporal": [temporal.process.pid], "Workers": [worker.pid for worker in workers]}
+        database, server = {"PostgreSQL": [postgres.process.pid]}, {"Temporal": [temporal.process.pid]}
+
+        def alone(size):
+            return trio.run(measure, open_supervisor(journal=postgres.new_database()), *size, database)
 
         def on_cluster(size):
             return trio.run(measure, open_cluster(temporal=temporal.address, journal=journal), *size, parts)
@@ -156,11 +162,25 @@ def main():
         def journal_bytes():
             return execute(journal, "SELECT pg_database_size(current_database())")[0][0]
 
-        on_cluster((10, 2))  # Warm up.
+        alone(WARM_UP)
+        one = alone(SHORT)
+        workers = [stack.enter_context(Worker(arguments, folder / f"{n}.log")) for n in range(2)]
+        for worker in workers:
+            worker.wait_until_started()
+        parts = database | server | {"Workers": [worker.pid for worker in workers]}
+        on_cluster(WARM_UP)
         before, short = journal_bytes(), on_cluster(SHORT)
         bytes_a_session = (journal_bytes() - before) / short.sessions
-        together, client = [on_cluster(LONG), short], open_cluster(temporal=temporal.address, journal=journal)
-        report(alone, together, trio.run(measure_waiting, client, journal, parts), bytes_a_session)
+        bare = asyncio.run(measure_bare(temporal.address, SHORT[0], server))
+        print(f"{SHORT[0]} sessions of {SHORT[1]} steps\n")
+        compare({"One process": one, "Two workers and Temporal": short, "Empty workflows, no creche": bare})
+        if "--short" in sys.argv:
+            return
+        long = on_cluster(LONG)
+        print(f"{LONG[0]} sessions of {LONG[1]} steps\n")
+        compare({"One process": alone(LONG), "Two workers and Temporal": long})
+        client = open_cluster(temporal=temporal.address, journal=journal)
+        report_sizing([long, short], trio.run(measure_waiting, client, journal, parts), bytes_a_session)
 
 
 if __name__ == "__main__":
