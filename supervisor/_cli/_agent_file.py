@@ -5,9 +5,9 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import msgspec
@@ -15,10 +15,11 @@ import msgspec
 from ...agents import Agent, ConfigError, Tool, toolbox
 from ...agents._base import Json, Object, is_array, is_object, loads, suggest
 from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Rules, Summarize
-from .._policy import PermissionHook
-from .._run import Delegate
 from ..batch import read_text_file
 from ._imports import resolve
+
+Hook = Callable[[Any], Any]
+"""A permission or review hook, as the user wrote it."""
 
 _PLAIN: dict[str, Any] = {
     "model": str,
@@ -98,7 +99,7 @@ def hook_at(reference: str, folder: Path, kind: str = "permission") -> Any:
     return found
 
 
-def check_rules(hooks: Sequence[PermissionHook], agent: Agent) -> None:
+def check_rules(hooks: Sequence[Hook], agent: Agent) -> None:
     """A misspelt name in `ask` or `deny` would let its tool run unchecked."""
     names = set(_tool_names(agent))
     for rules in (hook for hook in hooks if isinstance(hook, Rules)):
@@ -139,10 +140,12 @@ def _budget(given: Json) -> Object | str:
 
 
 def _tool_names(agent: Agent) -> Iterator[str]:
+    """The agent's own, and those of the agents that its `subagent` and `handoff` tools lead to."""
     for tool in agent.tools:
         yield tool.name
-        if isinstance(tool.function, Delegate):
-            yield from _tool_names(tool.function.agent)
+        other: Any = getattr(tool.function, "agent", None)
+        if isinstance(other, Agent):
+            yield from _tool_names(cast("Agent", other))
 
 
 def _agent(table: Object, folder: Path, overrides: Object) -> Agent:
@@ -223,7 +226,7 @@ def _expanded(value: Json) -> Json:
         raise ConfigError(f"[[mcp]] needs the environment variable {error.args[0]}; set it") from None
 
 
-def _permission(given: Json, folder: Path) -> list[PermissionHook]:
+def _permission(given: Json, folder: Path) -> list[Hook]:
     rules = _checked(given, _PERMISSION, "permission") if is_object(given) else {"hook": given}
     hooks = [hook_at(rules.pop("hook"), folder)] if "hook" in rules else []
     return [Rules(**rules), *hooks] if rules else hooks

@@ -12,8 +12,8 @@ from ...agents import Agent, ConfigError, Tool, Usage
 from ...agents._agent import providers_of
 from ...agents._core import info_of
 from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Summarize
-from .._policy import PermissionHook, Prices, ReviewHook
-from ._agent_file import agent_at, check_rules, hook_at, read_agent_file
+from ..batch import Spending
+from ._agent_file import Hook, agent_at, check_rules, hook_at, read_agent_file
 
 _BUDGET = re.compile(r"\$?(\d+\.?\d*|\.\d+)|(\d+\.?\d*) ?([km]?) ?(?:tokens?)?", re.IGNORECASE)
 
@@ -26,8 +26,8 @@ class Setup:
     servers: Sequence[Mapping[str, Any]] = ()
     limits: Limits = attrs.Factory(Limits)
     retry: RetryPolicy = attrs.Factory(RetryPolicy)
-    permission: Sequence[PermissionHook] = ()
-    review: Sequence[ReviewHook] = ()
+    permission: Sequence[Hook] = ()
+    review: Sequence[Hook] = ()
     compact: Summarize | None = None
     rate_limits: Mapping[str, RateLimit] | None = None
     budget: Budget = attrs.Factory(Budget)
@@ -40,9 +40,9 @@ class Setup:
 
     def check_models(self) -> None:
         """Raises `ConfigError` if a model has no key, or no price under a cap on money."""
-        prices = Prices(self.budget.prices)
+        spending = Spending(self.budget)
         for name in (info_of(provider).name for provider in providers_of(self.agent)):
-            if self.budget.cost is not None and prices.cost(name, Usage()) is None:
+            if self.budget.cost is not None and spending.price(name, Usage()) is None:
                 raise ConfigError(
                     f"the budget has no price for {name}; add --price INPUT,OUTPUT for a million tokens, or "
                     "[prices] in the agent file. `pip install 'creche[prices]'` has the vendors' prices. "

@@ -22,6 +22,11 @@ class Handoff(Struct, frozen=True):
     def name(self) -> str:
         return self.to if isinstance(self.to, str) else self.to.name
 
+    @property
+    def agent(self) -> Agent | None:
+        """`None` if only its name was given."""
+        return None if isinstance(self.to, str) else self.to
+
     async def __call__(self) -> str:
         raise ToolError("a handoff works only under a supervisor; use supervisor.run")
 

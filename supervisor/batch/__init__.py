@@ -16,6 +16,7 @@ from ._judge import as_judge as as_judge
 from ._judge import judged as judged
 from ._judge import open_questions as open_questions
 from ._money import Estimate as Estimate
+from ._money import Spending as Spending
 from ._output import open_output as open_output
 from ._progress import STATES as STATES
 from ._progress import fields_of as fields_of

@@ -196,3 +196,28 @@ def test_help_has_examples_and_imports_nothing_heavy(creche):
 def test_names_that_are_yet_to_load_are_listed():
     program = "import creche.supervisor as s; assert {*s.__all__} <= {*dir(s)}; assert not hasattr(s, 'Run')"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+WAITING = """
+from creche.agents import Agent, Wait
+from creche.agents.testing import ScriptedModel, call
+from creche.supervisor import handoff
+
+def wait(name: str | None = None, seconds: float | None = None, question: str | None = None) -> Wait:
+    "Wait."
+    return Wait(name, timeout=seconds, prompt=question)
+
+question = call("wait", name="size", question="Which size?")
+script = [call("wait", seconds=0.2), question, call("wait", seconds=7200)]
+shop = Agent(ScriptedModel(script), name="shop", tools=[wait])
+desk = Agent(ScriptedModel([call("handoff_to_shop")]), name="desk", tools=[handoff(shop)])
+"""
+
+
+def test_a_short_timer_is_sat_out_a_question_is_asked_and_a_long_timer_is_left(creche):
+    creche.write("app.py", WAITING)
+    creche.write("agent.toml", 'agent = "app.py:desk"\n[permission]\nallow = ["handoff_*", "wait"]')
+    words = ["run", "agent.toml", "go", "--session", "s"]
+    screen = creche.on_terminal(*words, answers=[("Which size? ", "large\n")], status=3)
+    assert "It waits for a timer until" in screen
+    assert "result     large" in creche("show", "s").stdout
