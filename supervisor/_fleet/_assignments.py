@@ -14,10 +14,10 @@ from ...agents._base import suggest
 from .._errors import CannotResume, Closed, JournalError, SessionBusy
 from .._log import warn
 from .._policy import RunRequest, config_for
-from .._record import Active, Record
+from .._record import Active, Record, Suspended, listing_of
 from .._record import entries as e
 from .._run import Opening, SessionState, ages
-from .._sessions import Relay, Standing, Wake, awaits_its_agent, end_run, is_placed_on, read_standing
+from .._sessions import Dispatcher, Relay, Standing, awaits_its_agent, end_run, is_placed_on, read_standing
 from .._time import wall_time
 from ._supervisor import Supervisor
 
@@ -25,12 +25,14 @@ from ._supervisor import Supervisor
 class Assignments:
     """For a supervisor that was opened with a lease. Every session gets `deps` as it is."""
 
-    def __init__(self, supervisor: Supervisor, *, queue: str, worker: str, deps: Any, grace: float) -> None:
+    def __init__(
+        self, supervisor: Supervisor, dispatcher: Dispatcher, *, worker: str, deps: Any, grace: float
+    ) -> None:
         self._fleet = supervisor._fleet  # pyright: ignore[reportPrivateUsage]
         self._defaults = supervisor._defaults  # pyright: ignore[reportPrivateUsage]
         self._journal = self._fleet.journal
         self._agents = self._fleet.services.agents
-        self._queue = queue
+        self._dispatcher = dispatcher
         self._worker = worker
         self._deps = deps
         self._grace = grace
@@ -43,7 +45,7 @@ class Assignments:
         """
         await self.let_go(id)  # This process may still run it for an assignment that timed out.
         standing = await read_standing(self._journal, id)
-        if standing is None or not is_placed_on(self._queue, standing.record):
+        if standing is None or not is_placed_on(self._dispatcher.queue, standing.record):
             warn("session.not_found", session_id=id, advice="do this worker and its clients share a journal?")
             return True
         record = standing.record
@@ -52,7 +54,7 @@ class Assignments:
         elif standing.due > wall_time():  # Whoever found it due may have a clock that runs ahead.
             await self._journal.postpone(id, standing.due, standing.version)
             return True
-        elif not standing.is_under_way:
+        elif not self._can_go_on(standing):
             return True
         if record.run.cancelling and not record.is_woken:
             await end_run(self._journal, record, e.CANCELLED, take_over=True)
@@ -69,9 +71,9 @@ class Assignments:
             await self._fail(record, error)
             return True
 
-    async def relay(self, wake: Wake) -> None:
-        """Call `wake` for each of its agents' sessions that becomes due, until cancelled."""
-        await Relay(self._journal, self._queue, self._agents, wake).serve()
+    async def relay(self) -> None:
+        """Tell the dispatcher of each of its agents' sessions that becomes due, until cancelled."""
+        await Relay(self._journal, self._dispatcher, self._agents, self._can_go_on).serve()
 
     async def let_go(self, id: str) -> None:
         """Suspend a session at the end of its step, so that no tool is cut short, or after the grace."""
@@ -82,6 +84,13 @@ class Assignments:
         async with trio.open_nursery() as nursery:
             for id in self._fleet.live:
                 nursery.start_soon(self.let_go, id)
+
+    def _can_go_on(self, standing: Standing) -> bool:
+        """Whether there is money again, for a session that its budget stopped, is not in the record."""
+        if standing.is_under_way:
+            return True
+        group = listing_of(standing.record).group
+        return standing.state == Suspended("budget") and not self._fleet.ledger.is_spent_for(group)
 
     async def _run(self, record: Record) -> bool:
         agent = self._agents.get(record.agent)

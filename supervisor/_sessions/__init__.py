@@ -5,20 +5,20 @@ from ._closing import close_calls, end_run, notifications
 from ._history import Changes, Entry, Watch
 from ._host import Host
 from ._posts import agent_name, check_mailbox, check_monitor, open_once, opening_of, post_mail
-from ._queues import TaskQueue, Wake, awaits_its_agent, is_placed_on, open_task_queue
+from ._queues import Dispatcher, TaskQueue, awaits_its_agent, is_placed_on, open_task_queue
 from ._reading import Standing, read_below, read_known, read_standing, root_of, standing_of
 from ._relay import Relay
 from ._sessions import Sessions, open_sessions
 
 __all__ = [
     "Changes",
+    "Dispatcher",
     "Entry",
     "Host",
     "Relay",
     "Sessions",
     "Standing",
     "TaskQueue",
-    "Wake",
     "Watch",
     "agent_name",
     "awaits_its_agent",

@@ -6,8 +6,8 @@ as a timer or the post of a client that died, is left due in the journal, where 
 """
 
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -26,22 +26,32 @@ from ._posts import agent_name, check_monitor, open_once, opening_of
 from ._reading import Standing, read_known, read_standing
 from ._sessions import Sessions
 
-Wake = Callable[[str], Awaitable[None]]
-"""Has a worker look at the record of the session with this id."""
+
+class Dispatcher(Protocol):
+    """What hands one queue's sessions to workers. It knows their ids, and nothing else of them."""
+
+    @property
+    def queue(self) -> str: ...
+
+    async def wake(self, id: str) -> None:
+        """Have a worker look at a session's record, even if one is looking now. Raises `CrecheError`."""
+
+    async def try_to_wake(self, id: str) -> None:
+        """As `wake`, for a change that a relay would find anyway. It gives up soon, and does not raise."""
+
+    async def offer(self, id: str) -> None:
+        """As `wake`, but it does nothing for a session that is in line for a worker already."""
 
 
 class TaskQueue(Host):
-    """What a cluster's client does in the journal. `wake` raises if it fails, and `try_to_wake` does not."""
+    """What a cluster's client does in the journal."""
 
-    def __init__(
-        self, journal: Journal, name: str, review: Sequence[ReviewHook], wake: Wake, try_to_wake: Wake
-    ) -> None:
+    def __init__(self, journal: Journal, dispatcher: Dispatcher, review: Sequence[ReviewHook]) -> None:
         self.review = review
         self.sessions = Sessions(journal, self)
         self._journal = journal
-        self._name = name
-        self._wake = wake
-        self._try_to_wake = try_to_wake
+        self._name = dispatcher.queue
+        self._dispatcher = dispatcher
 
     # As the host of `sessions`.
 
@@ -54,7 +64,7 @@ class TaskQueue(Host):
         if standing is None or not is_placed_on(self._name, standing.record):
             return
         if standing.is_under_way and not awaits_its_agent(standing):
-            await self._try_to_wake(id)
+            await self._dispatcher.try_to_wake(id)
 
     # Runs.
 
@@ -78,7 +88,7 @@ class TaskQueue(Host):
             screened = await screen(self.review, input, id, metadata, None)
             opened = replace(opening_of(placed.agent, metadata, None, screened), placed=placed)
             if await open_once(self._journal, id, opened):
-                await self._wake(id)
+                await self._dispatcher.wake(id)
                 return id
         await self.go_on(id, placed, RunRequest("job", input, options.get("rerun", False)))
         return id
@@ -100,7 +110,7 @@ class TaskQueue(Host):
             except SessionBusy:
                 if not may_join:
                     raise
-        await self._wake(id)
+        await self._dispatcher.wake(id)
 
     async def last_result(self, id: str, agent: Agent | None) -> Result | None:
         """`None` if the session is unknown, queued or running."""
@@ -148,10 +158,10 @@ class TaskQueue(Host):
 
 @protected_block
 async def open_task_queue(
-    journal: str, name: str, *, review: Sequence[ReviewHook], wake: Wake, try_to_wake: Wake
+    journal: str, dispatcher: Dispatcher, review: Sequence[ReviewHook]
 ) -> AsyncGenerator[TaskQueue]:
     async with open_journal(journal) as opened:
-        yield TaskQueue(opened, name, review, wake, try_to_wake)
+        yield TaskQueue(opened, dispatcher, review)
 
 
 def is_placed_on(queue: str, record: Record) -> bool:

@@ -7,17 +7,17 @@ A session is put off before it is woken. That keeps the other relays from waking
 is lost, the session is due again later. Only a worker's claim takes it off the list.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import trio
 
 from ...agents import CrecheError
 from .._journal import Journal
 from .._log import warn
-from .._record import NEVER, Queued
+from .._record import Queued
 from .._time import wall_time
-from ._queues import Wake, awaits_its_agent
-from ._reading import read_standing
+from ._queues import Dispatcher, awaits_its_agent
+from ._reading import Standing, read_standing
 
 _PAGE = 200
 _SOONEST = 30
@@ -26,11 +26,17 @@ _LATEST = 600
 
 
 class Relay:
-    def __init__(self, journal: Journal, queue: str, agents: Collection[str], wake: Wake) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        dispatcher: Dispatcher,
+        agents: Collection[str],
+        can_go_on: Callable[[Standing], bool],
+    ) -> None:
         self._journal = journal
-        self._queue = queue
+        self._dispatcher = dispatcher
         self._agents = agents
-        self._wake = wake
+        self._can_go_on = can_go_on
         self._troubled: dict[str, float] = {}
         """Until when each is passed over, after an error."""
 
@@ -47,33 +53,40 @@ class Relay:
         """Returns how many sessions were on it."""
         self._troubled = {id: until for id, until in self._troubled.items() if until > wall_time()}
         due = await self._journal.due(
-            agents=self._agents, queue=self._queue, limit=_PAGE, skip=self._troubled
+            agents=self._agents, queue=self._dispatcher.queue, limit=_PAGE, skip=self._troubled
         )
         infos = await self._journal.infos(due.ids) if due.ids else ()
         async with trio.open_nursery() as nursery:
             for info in filter(None, infos):
-                nursery.start_soon(self._relay, info.id, info.updated)
+                nursery.start_soon(self._try_to_relay, info.id, info.updated)
         return len(due.ids)
 
-    async def _relay(self, id: str, updated: float) -> None:
+    async def _try_to_relay(self, id: str, updated: float) -> None:
         try:
-            if await self._put_off(id, updated):
-                await self._wake(id)
+            if standing := await read_standing(self._journal, id):
+                await self._relay(standing, updated)
         except CrecheError as error:
             warn("worker.relay_failed", session_id=id, error=str(error))
             self._troubled[id] = wall_time() + _SOONEST
 
-    async def _put_off(self, id: str, updated: float) -> bool:
-        """Set the time of a session's next look, and say whether it is to be woken now."""
-        standing = await read_standing(self._journal, id)
-        if standing is None:
-            return False
+    async def _relay(self, standing: Standing, updated: float) -> None:
+        id = standing.record.id
         now = wall_time()
-        if standing.due > now or not standing.is_under_way:
-            # One that its budget stopped is always due, but it waits to be run again.
-            await self._journal.postpone(id, standing.due if standing.due > now else NEVER, standing.version)
-            return False
+        if standing.due > now:
+            await self._journal.postpone(id, standing.due, standing.version)
+            return
         overdue = now - max(updated, standing.due)
         await self._journal.postpone(id, now + min(max(_SOONEST, overdue), _LATEST), standing.version)
-        is_its_clients_to_wake = isinstance(standing.state, Queued) and not awaits_its_agent(standing)
-        return overdue >= _SOONEST or not is_its_clients_to_wake
+        if not self._can_go_on(standing) or (overdue < _SOONEST and _is_left_alone_at_first(standing)):
+            return
+        if isinstance(standing.state, Queued):  # Waking a backlog would add to what holds it up.
+            await self._dispatcher.offer(id)
+        else:
+            await self._dispatcher.wake(id)
+
+
+def _is_left_alone_at_first(standing: Standing) -> bool:
+    """A job from `run` has its client to speak for it. One that its budget just stopped would stop again."""
+    if isinstance(standing.state, Queued):
+        return not awaits_its_agent(standing)
+    return not standing.is_under_way

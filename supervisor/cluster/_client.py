@@ -145,7 +145,5 @@ async def open_cluster(
     check_number("max_sessions", max_sessions, whole=True)
     hooks = hooks_of("review", review)
     temporal = await connect(**given(settings, Settings.__optional_keys__))
-    async with open_task_queue(
-        journal, temporal.queue, review=hooks, wake=temporal.wake, try_to_wake=temporal.try_to_wake
-    ) as queue:
+    async with open_task_queue(journal, temporal, hooks) as queue:
         yield Cluster(queue, max_sessions)

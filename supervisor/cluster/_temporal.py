@@ -7,6 +7,7 @@ from typing import Any, TypedDict, Unpack
 import attrs
 import trio
 from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import TemporalError
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
@@ -42,22 +43,37 @@ class Settings(TypedDict, total=False):
 
 @attrs.frozen
 class Temporal:
+    """The `Dispatcher` of one task queue."""
+
     client: Client = attrs.field(repr=False)
     queue: str
     _calls: trio.CapacityLimiter = attrs.field(factory=lambda: trio.CapacityLimiter(32), init=False)
 
-    async def wake(self, id: str, patience: float = _PATIENCE) -> None:
-        """Have a worker look at a session's record. Raises `ClusterError`."""
-        problem, name = "it does not answer", workflow_id(self.queue, id)
+    async def wake(self, id: str) -> None:
+        await self._start(id, _PATIENCE, start_signal=WAKE)
 
-        def signal() -> Any:
-            return self.client.start_workflow(WORKFLOW, id, id=name, task_queue=self.queue, start_signal=WAKE)
+    async def try_to_wake(self, id: str) -> None:
+        try:
+            await self._start(id, _SHORT_PATIENCE, start_signal=WAKE)
+        except ClusterError:
+            warn("session.not_signalled", session_id=id)
+
+    async def offer(self, id: str) -> None:
+        await self._start(id, _PATIENCE, id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING)
+
+    async def _start(self, id: str, patience: float, **options: Any) -> None:
+        """Start a session's workflow, unless it runs already. Raises `ClusterError`."""
+        name = workflow_id(self.queue, id)
+        problem = "it does not answer"
+
+        def start() -> Any:
+            return self.client.start_workflow(WORKFLOW, id, id=name, task_queue=self.queue, **options)
 
         async with self._calls:
             with trio.move_on_after(patience):
                 while True:
                     try:
-                        await in_asyncio(signal)
+                        await in_asyncio(start)
                         return
                     except RPCError as error:
                         problem = self.describe(error)
@@ -68,13 +84,6 @@ class Temporal:
             f"Temporal did not take session {id!r} ({problem}). The session is recorded: "
             "check the server and the namespace, then run the same id again"
         )
-
-    async def try_to_wake(self, id: str) -> None:
-        """For a change that is safe already: the workers relay any that Temporal has not heard of."""
-        try:
-            await self.wake(id, _SHORT_PATIENCE)
-        except ClusterError:
-            warn("session.not_signalled", session_id=id)
 
     async def confirm(self, task_token: bytes) -> None:
         """Raises `ClusterError` unless Temporal still counts on this attempt at an activity."""

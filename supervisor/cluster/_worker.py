@@ -52,11 +52,11 @@ async def open_worker(
         open_plain_nursery() as nursery,
     ):
         name = temporal.client.identity
-        assignments = Assignments(supervisor, queue=temporal.queue, worker=name, deps=deps, grace=grace)
+        assignments = Assignments(supervisor, temporal, worker=name, deps=deps, grace=grace)
         activities = Activities(temporal, assignments, nursery, heartbeat_timeout)
         nursery.start_soon(activities.poll)
         nursery.start_soon(activities.keep_pulse)
-        nursery.start_soon(assignments.relay, temporal.wake)
+        nursery.start_soon(assignments.relay)
         try:
             yield supervisor
             activities.stop_polling()

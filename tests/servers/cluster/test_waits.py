@@ -8,7 +8,7 @@ from postgres import execute
 
 from creche.agents import Agent, ProviderError, Wait
 from creche.agents.testing import ScriptedModel, call
-from creche.supervisor import Allow, Ask, Deny, Rewrite, handoff, mail_tool, open_sessions
+from creche.supervisor import Allow, Ask, Budget, Deny, Rewrite, handoff, mail_tool, open_sessions
 from creche.supervisor.cluster import open_worker
 
 pytestmark = pytest.mark.servers
@@ -160,3 +160,17 @@ async def test_a_job_that_is_delivered_twice_does_not_run_a_later_turn(site):
         await site.until_no_workflow_runs()
         assert len(model.requests) == 2
         assert (await session.run()).output == "second"
+
+
+async def test_a_second_look_replaces_a_lost_workflow_and_finds_a_raised_budget(site, monkeypatch):
+    monkeypatch.setattr("creche.supervisor._sessions._relay._SOONEST", 0.5)
+    async with site.client() as cluster:
+        lost = await cluster.spawn("echo", "hi", id="lost")
+        words = ["workflow", "terminate", "--workflow-id", f"{site.queue}/lost"]
+        assert (await trio.to_thread.run_sync(site.temporal.command, *words)).returncode == 0
+        async with worker_of(site, echo("echo"), budget=Budget(tokens=0)):
+            assert (await lost.result()).reason == "budget"
+        async with worker_of(site, echo("echo"), budget=Budget(tokens=10_000)):
+            with trio.fail_after(60):
+                while (await lost.result()).output != "echo: hi":
+                    await trio.sleep(0.1)
