@@ -25,15 +25,20 @@ from .providers import provider_for
 
 if TYPE_CHECKING:
     from ._react import TextReAct
+    from .providers._batches import Batched
 else:
 
     def __getattr__(name: str) -> object:
-        """Few programs need the ReAct parser, so it loads when it is first named."""
-        if name != "TextReAct":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ._react import TextReAct
+        """Few programs need these, so each loads when it is first named."""
+        if name == "TextReAct":
+            from ._react import TextReAct
 
-        return TextReAct
+            return TextReAct
+        if name == "Batched":
+            from .providers._batches import Batched
+
+            return Batched
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 __all__ = [
@@ -41,6 +46,7 @@ __all__ = [
     "Allowance",
     "Attachment",
     "Balanced",
+    "Batched",
     "Chunk",
     "ConfigError",
     "CrecheError",

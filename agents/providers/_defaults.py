@@ -31,7 +31,7 @@ _NAMES_MEDIA = r"image|vision|multi-?modal|\bpdf\b|\bfile\b|content must be a st
 
 
 @attrs.frozen
-class _Concessions:
+class Concessions:
     """How requests differ from the defaults."""
 
     no_temperature: bool = False
@@ -42,7 +42,7 @@ class _Concessions:
     lasting: bool = True
     """Whether they say something of the model, and not only of one conversation."""
 
-    def with_cap(self, cap: int | None) -> "_Concessions":
+    def with_cap(self, cap: int | None) -> "Concessions":
         return attrs.evolve(self, replaces_cap=True, cap=cap)
 
     def applied_to(self, request: Request) -> Request:
@@ -63,7 +63,7 @@ class _Concessions:
         return request
 
 
-_NONE = _Concessions()
+_NONE = Concessions()
 
 
 class Defaults:
@@ -72,24 +72,23 @@ class Defaults:
     def __init__(self, vendor: Vendor, send: Send) -> None:
         self._vendor = vendor
         self._send = send
-        self._learned = _NONE
+        self.learned = _NONE
 
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
         """Send a request, and again if a default spoiled it. The usage covers all that was paid for."""
         request = self._vendor.suited(request)
-        reply, made = await self._until_accepted(request, self._learned, on_chunk)
-        if made.replaces_cap or not _was_cut_by_default(request, reply):
+        reply, made = await self._until_accepted(request, self.learned, on_chunk)
+        roomier = self._make_room(request, made, reply)
+        if roomier is None:
             return reply
-        larger = max(ROOMY_CAP, 2 * (request.max_tokens or 0))
-        made = made.with_cap(None if "cap_is_charged" in self._vendor.quirks else larger)
         if on_chunk:
             await on_chunk(Chunk("reset"))
-        again, _ = await self._until_accepted(request, made, on_chunk)
+        again, _ = await self._until_accepted(request, roomier, on_chunk)
         return attrs.evolve(again, usage=reply.usage + again.usage)
 
     async def _until_accepted(
-        self, request: Request, made: _Concessions, on_chunk: OnChunk | None
-    ) -> tuple[Reply, _Concessions]:
+        self, request: Request, made: Concessions, on_chunk: OnChunk | None
+    ) -> tuple[Reply, Concessions]:
         while True:
             sent = request if made is _NONE else made.applied_to(request)
             try:
@@ -100,11 +99,33 @@ class Defaults:
                     raise
                 made = further
             else:
-                if made.lasting and made is not _NONE:
-                    self._learned = made
+                self._learn(made)
                 return reply, made
 
-    def _concede(self, sent: Request, made: _Concessions, error: ProviderError) -> _Concessions | None:
+    def as_sent(self, request: Request, made: Concessions) -> Request:
+        """With `after`, the same in steps, for a request whose outcome comes much later."""
+        return made.applied_to(self._vendor.suited(request))
+
+    def after(
+        self, request: Request, made: Concessions, outcome: Reply | ProviderError
+    ) -> Concessions | None:
+        """The concessions with which the request should go again, if a default spoiled its outcome."""
+        if isinstance(outcome, ProviderError):
+            return self._concede(self.as_sent(request, made), made, outcome)
+        self._learn(made)
+        return self._make_room(self._vendor.suited(request), made, outcome)
+
+    def _learn(self, made: Concessions) -> None:
+        if made.lasting and made is not _NONE:
+            self.learned = made
+
+    def _make_room(self, request: Request, made: Concessions, reply: Reply) -> Concessions | None:
+        if made.replaces_cap or not _was_cut_by_default(request, reply):
+            return None
+        larger = max(ROOMY_CAP, 2 * (request.max_tokens or 0))
+        return made.with_cap(None if "cap_is_charged" in self._vendor.quirks else larger)
+
+    def _concede(self, sent: Request, made: Concessions, error: ProviderError) -> Concessions | None:
         """`made`, and what else the refusal of `sent` asks for. `None` if no default is to blame."""
         text = str(error).partition(f"HTTP {error.status}:")[2].lower()
         is_unsupported = bool(re.search("support|multi-?modal", text))

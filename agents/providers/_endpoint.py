@@ -56,12 +56,13 @@ class Endpoint:
         self.url = url
         self.client = client
         self._wire = vendor.wire(vendor, model)
+        self.path = self._wire.path
         self._fields = fields or {}
         self._route = client.route(Target(url))
         self._stream_route = (
             self._route if stream_url in (None, url) else client.route(Target(stream_url or url))
         )
-        self._defaults = Defaults(vendor, self._send)
+        self.defaults = Defaults(vendor, self._send)
         self._remedies = {
             "auth": _auth_remedy(vendor, client),
             "quota": " The account's credit or quota is spent.",
@@ -80,7 +81,7 @@ class Endpoint:
 
     @protected
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
-        return await self._defaults.complete(request, on_chunk)
+        return await self.defaults.complete(request, on_chunk)
 
     async def _send(self, request: Request, on_chunk: OnChunk | None) -> Reply:
         try:
@@ -99,9 +100,9 @@ class Endpoint:
         limits = allowances(response.headers)
         return attrs.evolve(reply, allowances=limits) if limits else reply
 
-    def encode(self, request: Request, *, stream: bool) -> bytes:
-        """A request's body. Raises `ConfigError`, or `ProviderError` for what the model cannot take."""
-        return b"".join(encode(self._wire, self.vendor.suited(request), self._fields, stream=stream))
+    def encode(self, request: Request) -> list[bytes]:
+        """The pieces of a body that is not streamed. Raises `ConfigError` or `ProviderError`."""
+        return encode(self._wire, request, self._fields, stream=False)
 
     def decode(self, request: Request, body: bytes) -> Reply:
         """The reply in a whole body that came with a 2xx status. Raises `ProviderError`."""
@@ -117,7 +118,7 @@ class Endpoint:
 
     async def _read(self, request: Request, response: Response, on_chunk: OnChunk | None) -> Reply:
         if not 200 <= response.status < 300:
-            refusal = http_error(response.status, response.headers, await _error_body(response))
+            refusal = http_error(response.status, response.headers, await error_body(response))
             refusal.allowances = allowances(response.headers)
             raise refusal
         draft, start = Draft(streaming=on_chunk is not None), b""
@@ -128,7 +129,7 @@ class Endpoint:
         if self._wire.framing.opens(start):
             await self._stream(response, start, reader, draft, on_chunk)
         else:
-            take_whole(reader, await _rest(response, start))
+            take_whole(reader, await whole_body(response, start))
         reply = reply_of(reader)
         if on_chunk:
             await _deliver(draft, on_chunk)
@@ -170,15 +171,17 @@ def _auth_remedy(vendor: Vendor, client: Client) -> str:
     return f" Check the API key ({' or '.join([*vendor.key_variables, 'api_key='])})."
 
 
-async def _rest(response: Response, start: bytes) -> bytes:
-    parts, size = [start], len(start)
+async def whole_body(response: Response, start: bytes) -> bytes:
+    """The rest of a body, after its `start`."""
+    parts = [start]
+    size = len(start)
     while data := await response.read():
         parts.append(data)
         check_size(size := size + len(data))
     return b"".join(parts)
 
 
-async def _error_body(response: Response) -> bytes:
+async def error_body(response: Response) -> bytes:
     """As much of a refusal as can be had, since its status is worth more than a fault in its body."""
     body = bytearray()
     with contextlib.suppress(ProviderError):

@@ -5,7 +5,7 @@ from ._bodies import decode, encode, reply_of, take_whole, unreadable
 from ._chat import Chat
 from ._draft import Draft
 from ._failures import body_error, http_error
-from ._framing import check_size
+from ._framing import Lines, check_size
 from ._history import with_distinct_ids
 from ._media import PDF, admitted, as_string, media_of, name_of, pieces_of, with_notes, with_results_shown
 from ._models import Case
@@ -24,6 +24,7 @@ __all__ = [
     "Case",
     "Chat",
     "Draft",
+    "Lines",
     "Ollama",
     "Reader",
     "Responses",
