@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ._pools import AsyncioPool, AsyncioSession, AsyncioSessions, Pool, PoolSession, PoolSessions
     from ._record import Approval, Result, RunError, SessionInfo, Total, WaitInfo
     from ._run import handoff, mail_tool, subagent
-    from ._sessions import Entry, Sessions, open_sessions
+    from ._sessions import Entry, Sessions, VendorBatch, open_sessions
 else:
     # Those that most programs need come first. The pools come last, since asyncio is slow to import.
     _MODULES = (
@@ -106,6 +106,7 @@ __all__ = [
     "Supervisor",
     "Total",
     "UnknownSession",
+    "VendorBatch",
     "WaitInfo",
     "events",
     "handoff",

@@ -426,3 +426,15 @@ def batch_vendor(prefix):
             yield vendor
         finally:
             server.shutdown()
+
+
+QUICK = {
+    "QUIET": 0.15,
+    "TICK": 0.02,
+    "WHEN_BLOCKED": 0.05,
+    "PATROL": 0.1,
+    "FIRST_PAUSE": 0.01,
+    "LONGEST_PAUSE": 0.1,
+    "LISTED_WITHIN": 0.3,
+}
+"""In place of the supervisor's own times, since a clock cannot jump while sockets and threads are at work."""

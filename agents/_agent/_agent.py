@@ -162,6 +162,11 @@ def name_of(model: Model) -> str:
     return label if isinstance(label, str) else info_of(model).name
 
 
+def is_batched(model: Model) -> bool:
+    """Whether it is a `Batched`, found without importing that."""
+    return hasattr(type(model), "_is_batched")
+
+
 def _as_json(extra: Mapping[str, Any]) -> object:
     """A provider of the user's own may take live objects in `extra`. Only their names count then."""
     try:

@@ -56,10 +56,14 @@ class Ledger:
         if self._caps_money:
             self.prices.require(model)
 
-    def reserve_nowait(self, rank: Rank, model: str, likely: Usage) -> Reservation | None:
+    def reserve_nowait(
+        self, rank: Rank, model: str, likely: Usage, *, batch: bool = False
+    ) -> Reservation | None:
         """Set aside the `likely` cost of a call, if there is room for it now."""
         reservation: Reservation = []
-        for account, amount in self._amounts(rank.group, likely, self.prices.cost(model, likely)):
+        for account, amount in self._amounts(
+            rank.group, likely, self.prices.cost(model, likely, batch=batch)
+        ):
             if not account.reserve_nowait(amount):
                 self.release(reservation)
                 return None

@@ -8,7 +8,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
@@ -26,6 +26,9 @@ from .._run import Opening, RunContext, Runner, Services, SessionState
 from .._sessions import read_standing
 from ._collector import Collector
 from ._parking import Parking
+
+if TYPE_CHECKING:
+    from ._batching import Batching
 
 _WIDE = 1000
 _STARTS_IN_A_TURN = 100
@@ -63,9 +66,11 @@ class Fleet:
             agents=agents,
             lease=lease,
             run_child=self._run_child,
+            batcher=lambda: self.start_batching().batcher,
         )
         self.live: dict[str, Runner] = {}
         self.parking = Parking(nursery, journal, self._resume_soon)
+        self.batching: Batching | None = None
         self.is_closed = False
         """Whether it takes no more work."""
         self.is_over = False
@@ -133,6 +138,35 @@ class Fleet:
             runner.end_now(e.SUSPENDED)
             await runner.done.wait()
 
+    # Vendor batches.
+
+    def start_batching(self) -> "Batching":
+        if self.batching is None:
+            from ._batching import Batching
+
+            self.batching = Batching(self.nursery, self.services, self.live, self.parking)
+        return self.batching
+
+    async def see_through(self, opening: Opening, waiting: Result) -> Result:
+        """The result of a run that waits on a batch. If the caller is cancelled, it goes no further here."""
+        return await self.start_batching().wait(opening.session, opening.config, waiting, suspend=True)
+
+    def on_rest(self, opening: Opening, result: Result, callback: Callable[[Result], None]) -> None:
+        """Call back with a result, or if that is a wait on a batch, with the one that it leads to."""
+        if result.reason == "batch":
+            self.start_batching().follow(opening.session, opening.config, result, callback)
+        else:
+            callback(result)
+
+    async def send_batches(self) -> None:
+        """Collect what has come, and send all that is ready, for a later process to collect."""
+        batcher = self.batching.batcher if self.batching else None
+        if batcher and batcher.is_durable:
+            await batcher.catch_up()
+            await self.wait_idle()
+            while await batcher.send_now():
+                await self.wait_idle()
+
     # Closing.
 
     def check_open(self) -> None:
@@ -155,6 +189,7 @@ class Fleet:
         self.close()
         with trio.move_on_after(math.inf if timeout is None else timeout):
             await self.wait_idle()
+            await self.send_batches()
         self.suspend_all()
         await self.wait_idle()
 
@@ -163,6 +198,8 @@ class Fleet:
         for runner in self._unfinished:
             if runner.opening.parent is None:
                 runner.end_now(e.SUSPENDED)
+        if self.batching:
+            self.batching.stop_following()
 
     async def _run_child(
         self, session: SessionState, config: RunConfig, request: RunRequest, parent: RunContext
@@ -185,7 +222,7 @@ class Fleet:
         session.record = standing.record
         result = opening.standing_result(standing.record, standing.below, self.services)
         if result.status == "waiting" and session.id not in self.parking:  # It keeps its first options.
-            self._park(opening, opening.config)
+            self._park(opening, opening.config, result)
         elif isinstance(standing.state, Finished) and not standing.record.is_woken:
             self.parking.remove(session.id)  # Another process has finished it.
         return result
@@ -239,17 +276,24 @@ class Fleet:
         del self.live[runner.id]
         self._collector.fit(len(self.live))
         for stream in self.services.streams.get(runner.id, ()):
-            stream.end(runner.result)
+            if runner.result:
+                self.on_rest(runner.opening, runner.result, stream.end)
+            else:
+                stream.end(None)
+        if self.batching:
+            self.batching.let_go(runner)
         if runner.result is None:  # It never opened a run, and a look that found it live has passed it by.
             self.parking.look_soon(runner.id)
             return
         self.parking.remove(runner.id)
         is_woken = runner.run.record.is_woken and runner.result.reason not in ("suspended", "journal")
         if runner.result.status == "waiting" or is_woken:
-            self._park(runner.opening, runner.run.config)
+            self._park(runner.opening, runner.run.config, runner.result)
 
-    def _park(self, opening: Opening, config: RunConfig) -> None:
+    def _park(self, opening: Opening, config: RunConfig, result: Result) -> None:
         """Unless its parent, its caller, the scheduler or Temporal will go on with it."""
+        if any(wait.kind == "batch" for wait in result.waits):
+            self.start_batching().attend(config.agent)
         is_others = opening.parent or opening.request.kind == "step" or opening.is_adopted
         if not (is_others or self.services.lease):
             self.parking.add(opening.session, config)

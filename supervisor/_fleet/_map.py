@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -24,14 +25,18 @@ from .._run import ages
 
 Jobs = Iterable[Job | Input] | AsyncIterable[Job | Input]
 
-RunJob = Callable[[Job, int, int], Awaitable[Result]]
+Away = Callable[[Callable[[Result], None]], Callable[[], None]]
+"""A job that waits on a vendor's batch, with no task. It is given the callback for its result, and returns
+the function that suspends it."""
+
+RunJob = Callable[[Job, int, int], Awaitable[Result | Away]]
 """Takes a job, its index and its age."""
 
 _BURST = 256  # Jobs or results that are handled between two yields to the scheduler.
 
 
 class Results:
-    """The results of `map`. At most `window` jobs are started and not yet delivered.
+    """The results of `map`. At most `window` jobs are started and not yet delivered, besides those away.
 
     If the input raises, the jobs already started are delivered first, and then that error is raised.
     """
@@ -43,6 +48,7 @@ class Results:
         self._ready = collections.deque[Result]()
         self._started = 0
         self._delivered = 0
+        self._away: dict[int, Callable[[], None]] = {}
         self._feeding = True
         self._error: Exception | None = None
         self._feeder = trio.lowlevel.ParkingLot()
@@ -75,9 +81,12 @@ class Results:
 
     async def wait_for_room(self, jobs_read: int) -> int:
         """How many more jobs may be read, once any may. It is 0 if the input is no longer wanted."""
-        while self._feeding and jobs_read - self._delivered >= self._window:
+        while self._feeding and self._room(jobs_read) <= 0:
             await self._feeder.park()
-        return self._window - (jobs_read - self._delivered) if self.takes_more else 0
+        return self._room(jobs_read) if self.takes_more else 0
+
+    def _room(self, jobs_read: int) -> int:
+        return self._window - (jobs_read - self._delivered - len(self._away))
 
     @protected
     async def feed(self, jobs: Jobs, nursery: trio.Nursery) -> None:
@@ -105,6 +114,21 @@ class Results:
             result = await self._run(job, index, age)
         except CrecheError as error:
             result = _refusal(job, index, error)
+        if isinstance(result, Result):
+            self._add(result)
+        else:
+            self._away[index] = result(functools.partial(self._come_back, index))
+            self._feeder.unpark_all()
+
+    def suspend_those_away(self) -> None:
+        for suspend in list(self._away.values()):
+            suspend()
+
+    def _come_back(self, index: int, result: Result) -> None:
+        del self._away[index]
+        self._add(result)
+
+    def _add(self, result: Result) -> None:
         self._ready.append(result)
         if self._readers:
             self._readers.unpark()
@@ -116,10 +140,13 @@ async def open_results(
 ) -> AsyncGenerator[AsyncIterator[Result]]:
     check_jobs(jobs)
     results = Results(run, window, is_closed)
-    async with open_plain_nursery() as nursery:
-        nursery.start_soon(results.feed, jobs, nursery)
-        yield results
-        nursery.cancel_scope.cancel()
+    try:
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(results.feed, jobs, nursery)
+            yield results
+            nursery.cancel_scope.cancel()
+    finally:
+        results.suspend_those_away()
 
 
 @interruptible

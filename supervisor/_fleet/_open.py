@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 import trio
 
 from ...agents import Agent, ConfigError
+from ...agents._agent import is_batched
 from ...agents._base import Hook, check_number, open_plain_nursery, protected_block
 from ...agents.providers._transport import Connections
 from .._capacity import Commons, Gates, Ledger
@@ -26,7 +27,8 @@ from .._policy import (
     checked_limits,
     hooks_of,
 )
-from .._run import agents_by_name, choices_for
+from .._run import agents_by_name, agents_within, choices_for
+from .._sessions import read_register
 from ._fleet import Fleet
 from ._scheduler import DepsHook, Scheduler
 from ._supervisor import Supervisor
@@ -91,21 +93,39 @@ async def open_supervisor(
             choices_for(agent, fleet.services)
         scheduler = Scheduler(fleet, defaults, deps) if served and _lease is None else None
         try:
+            if served and await _has_batches(fleet):
+                for agent in served.values():
+                    fleet.start_batching().attend(agent)
             if scheduler:
                 nursery.start_soon(scheduler.serve)
             yield Supervisor(fleet, defaults, has_deps=deps is not None)
             if scheduler:
                 scheduler.stop()
             await fleet.wait_idle()
+            if fleet.batching and not fleet.is_closed:
+                await fleet.batching.wait_if_nothing_is_kept()
+                await fleet.wait_idle()
+                await fleet.send_batches()
         finally:
             if scheduler:
                 scheduler.stop()
             fleet.suspend_all()
             with trio.CancelScope(shield=True):
                 await fleet.wait_idle()
+                if fleet.batching:
+                    fleet.batching.batcher.stop()
                 await commons.aclose()
             fleet.is_over = True
             Connections.current().close_idle()
+
+
+async def _has_batches(fleet: Fleet) -> bool:
+    """Whether the served agents' sessions may wait on batches that this process has not sent."""
+    agents = (each for agent in fleet.services.agents.values() for each in agents_within(agent))
+    if any(is_batched(agent.model) for agent in agents):
+        return True
+    register = await read_register(fleet.journal)
+    return bool(register.batchers or register.batches)
 
 
 def _defaults(

@@ -6,7 +6,7 @@ looked at, and that alone decides whether it resumes, stays or is dropped.
 
 import contextvars
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import trio
 from msgspec import Struct
@@ -54,6 +54,9 @@ class Parking:
 
     def __contains__(self, id: str) -> bool:
         return id in self._parked
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._parked))
 
     def add(self, session: SessionState, config: RunConfig) -> None:
         id = session.id

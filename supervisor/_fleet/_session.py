@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..events import Event
 
 _RUNNER_CHECK = 0.5  # Seconds between looks at whether a runner in another process has died.
+_CLOSING_CHECK = 5
 
 
 class Session(Generic[OutputT]):
@@ -78,7 +79,8 @@ class Session(Generic[OutputT]):
         """
         opening = self._opening(RunRequest("say", messages_of(text), rerun), options)
         await trio.lowlevel.checkpoint()
-        return await self._fleet.run(opening)
+        result = await self._fleet.run(opening)
+        return await self._fleet.see_through(opening, result) if result.reason == "batch" else result
 
     @protected_block
     async def stream(
@@ -97,7 +99,7 @@ class Session(Generic[OutputT]):
         streams.setdefault(self.id, []).append(stream)
         try:
             if standing := await self._fleet.spawn(opening):
-                stream.end(standing)
+                self._fleet.on_rest(opening, standing, stream.end)
             yield stream
         finally:
             streams[self.id].remove(stream)
@@ -114,11 +116,21 @@ class Session(Generic[OutputT]):
         before = (await self._read()).record
         length, number, usage = len(before.conversation), before.run.number, before.run.usage
         result = await self._fleet.run(opening)
+        while result.reason == "batch" and await self._wait_until_due():
+            result = await self._fleet.run(opening)
         is_same_run = self._state.record and self._state.record.run.number == number
         return _step_of(result, length, usage if is_same_run else Usage())
 
     async def result(self) -> Result[OutputT]:
         """Wait for the run under way, here or in another process, or else return the last result."""
+        fleet = self._fleet
+        result = await self._next_result()
+        goes_on_here = self.id in fleet.parking or self.id in fleet.live or fleet.services.agents
+        if result.reason == "batch" and goes_on_here and not fleet.is_over:
+            return await fleet.start_batching().wait(self._state, self._config, result, suspend=False)
+        return result
+
+    async def _next_result(self) -> Result:
         fleet, state = self._fleet, self._state
         await trio.lowlevel.checkpoint()
         while True:
@@ -176,6 +188,14 @@ class Session(Generic[OutputT]):
         standing = await read_known(self._fleet.journal, self.id)
         self._state.record = standing.record
         return standing
+
+    async def _wait_until_due(self) -> bool:
+        """Returns false if the supervisor closes first."""
+        with Changes(self._fleet.journal, self.id) as changes:
+            while (await self._read()).is_blocked and not self._fleet.is_closed:
+                with trio.move_on_after(_CLOSING_CHECK):
+                    await changes.wait()
+        return not self._fleet.is_closed
 
     async def _result_from_journal(self) -> Result | None:
         """The last result, or after a wait `None` if the session is running."""

@@ -8,6 +8,7 @@ import trio
 from ...agents import Usage
 from ...agents._base import abandoned_threads
 from .._capacity import Gate
+from .._sessions import VendorBatch
 from ._fleet import Fleet
 
 
@@ -50,6 +51,8 @@ class Statistics:
     restarts: int
     abandoned_threads: int
     gates: tuple[GateStatistics, ...]
+    batches: tuple[VendorBatch, ...] = ()
+    """The vendor batches that it looks after, oldest first."""
 
 
 def statistics_of(fleet: Fleet) -> Statistics:
@@ -70,6 +73,7 @@ def statistics_of(fleet: Fleet) -> Statistics:
         restarts=ledger.restarts,
         abandoned_threads=abandoned_threads(),
         gates=tuple(map(_of_gate, fleet.gates)),
+        batches=fleet.batching.batcher.batches() if fleet.batching else (),
     )
 
 

@@ -30,7 +30,7 @@ from .._record import entries as e
 from .._run import Opening, choices_for, enclosing_services, session_for
 from .._sessions import Host, Sessions, check_monitor, opening_of, read_standing
 from ._fleet import Fleet
-from ._map import Jobs, open_results
+from ._map import Away, Jobs, open_results
 from ._session import Session
 
 if TYPE_CHECKING:
@@ -77,7 +77,8 @@ class Supervisor:
         job = Job(input, **options)
         opening = _opening(job, job.options, self._config(agent, job.options))
         await self._fleet.wait_to_start()
-        return await self._fleet.run(opening)
+        result = await self._fleet.run(opening)
+        return await self._fleet.see_through(opening, result) if result.reason == "batch" else result
 
     async def spawn(
         self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
@@ -130,11 +131,14 @@ class Supervisor:
         fleet.check_open()
         choices_for(config.agent, fleet.services)  # A missing price is raised now, and not for each job.
 
-        async def run(job: Job, index: int, age: int) -> Result:
+        async def run(job: Job, index: int, age: int) -> Result | Away:
             every = {**shared, **job.options} if shared else job.options
             opening = _opening(job, every, config.with_options(job.options), age)
             opening.session.index = index
-            return await fleet.run(opening)
+            result = await fleet.run(opening)
+            if result.reason != "batch":
+                return result
+            return functools.partial(fleet.start_batching().follow, opening.session, opening.config, result)
 
         window = fleet.max_sessions + min(fleet.max_queued, max(fleet.max_sessions, 16))
         async with open_results(jobs, run, window, lambda: fleet.is_closed) as results:

@@ -148,6 +148,9 @@ class DurableJournal:
     async def postpone(self, id: str, until: float, version: int) -> None:
         await self._ask(self._store.postpone, Postponement(id, until, version))
 
+    async def read_shared(self, key: str) -> Json:
+        return await self._alone(lambda: self._store.read_shared(key))
+
     async def update_shared(self, key: str, function: Callable[[Json], Json]) -> Json:
         return await self._ask(self._store.update_shared, Update(key, function), shield=True)
 

@@ -185,6 +185,9 @@ class Journal(Protocol):
 
     # What processes share besides sessions.
 
+    async def read_shared(self, key: str) -> Json:
+        """A stored JSON value, or `None`. This writes nothing."""
+
     async def update_shared(self, key: str, function: Callable[[Json], Json]) -> Json:
         """Replace a stored JSON value by `function` of it, atomically, and return the new value.
 

@@ -26,6 +26,7 @@ from .._record import (
     SessionInfo,
     Suspended,
     Total,
+    Waiting,
     info_of,
     is_unfinished,
     lifecycle,
@@ -173,6 +174,9 @@ class MemoryJournal:
         session = self._find(id)
         if session and session.claim is None and session.version == version:
             self._schedule(session, until)
+
+    async def read_shared(self, key: str) -> Json:
+        return self._shared.get(key)
 
     async def update_shared(self, key: str, function: Callable[[Json], Json]) -> Json:
         value = function(self._shared.get(key))
@@ -327,4 +331,4 @@ def _can_be_resumed(session: _Session) -> bool:
     ended = session.run.ended
     if ended is None:
         return bool(session.opened and session.opened.forked_from)
-    return ended.status == "failed" or state_after(ended) == Suspended("interrupted")
+    return ended.status == "failed" or state_after(ended) in (Suspended("interrupted"), Waiting("batch"))

@@ -22,6 +22,7 @@ from ...agents import ConfigError, Usage
 from ._spending import Price, for_model
 
 _QUARTER_HOUR = 900  # Prices that depend on the date or the hour change only at a multiple of this.
+_BATCH_SHARE = 0.5  # Of a price of the user's own, which is that of the ordinary route.
 _KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 
 _Tiers = list[tuple[int, Price]]
@@ -46,7 +47,7 @@ class Prices:
     def cost(self, model: str, usage: Usage, *, batch: bool = False) -> float | None:
         """The cost of one reply, or `None` if the model has no price. `batch` is for a vendor's Batch API."""
         if self._own and (price := for_model(self._own, model)):
-            return price.cost(usage)
+            return price.cost(usage) * (_BATCH_SHARE if batch else 1)
         listing = _listing(model)
         for above, price in listing.batch if batch else listing.usual:
             if usage.input_tokens > above:

@@ -129,6 +129,7 @@ class AsyncioSessions(Handle[Sessions]):
     results = _method(Sessions.results)
     approvals = _method(Sessions.approvals)
     questions = _method(Sessions.questions)
+    batches = _method(Sessions.batches)
     submit = _method(Sessions.submit)
     send = _method(Sessions.send)
     signal = _method(Sessions.signal)

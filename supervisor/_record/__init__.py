@@ -27,7 +27,7 @@ from ._lifecycle import (
 )
 from ._listing import STATUSES, Listing, SessionInfo, info_of, listing_of
 from ._outputs import UNREAD, output_name
-from ._parts import OpenCall, digest_of
+from ._parts import OpenCall, add_costs, digest_of
 from ._record import Record
 from ._result import Approval, Result, RunError, approvals_of, earlier_result, result_of, split_approval_id
 from ._totals import ENDED, Total, totals_of
@@ -55,6 +55,7 @@ __all__ = [
     "Total",
     "WaitInfo",
     "Waiting",
+    "add_costs",
     "approval_id",
     "approvals_of",
     "awaiting_people",

@@ -236,6 +236,8 @@ def _own_waits(record: Record) -> Iterator[WaitInfo]:
 def waiting_ending(record: Record, below: Below) -> e.Ended:
     """How a run pauses whose open calls all wait."""
     kinds = [wait.kind for wait in waits_of(record, below)]
+    # A subagent's reply may have come already, and is still what its parent pauses for.
+    kinds += ["batch" for each in tree_of(record, below) if each.awaited_reply]
     reason = next((kind for kind in (*_REASONS, *kinds) if kind in kinds), "signal")
     return e.Ended("waiting", reason)
 

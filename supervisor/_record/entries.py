@@ -247,6 +247,8 @@ class Awaited(_Entry, frozen=True):
     deadline: float | None = None
     prompt: str | None = None
     at: float | None = None
+    detail: dict[str, Any] = {}
+    """For a batch, what the call's earlier attempts have taught."""
 
 
 class Signalled(_Entry, frozen=True):
@@ -338,6 +340,7 @@ CANCELLED = Ended("cancelled", "cancelled")
 SUSPENDED = Ended("cancelled", "suspended")
 OVER_BUDGET = Ended("limited", "budget")
 AWAITING_APPROVAL = Ended("waiting", "approval")
+AWAITING_BATCH = Ended("waiting", "batch")
 
 
 def key_of(post: Post) -> str | None:

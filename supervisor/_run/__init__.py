@@ -2,7 +2,7 @@
 
 from ._attempts import choices_for
 from ._context import RunContext, Services
-from ._handoff import Handoff, agents_by_name, handoff
+from ._handoff import Handoff, agents_by_name, agents_within, handoff
 from ._mail import mail_tool
 from ._opening import Opening, shape_of
 from ._runner import Runner, enclosing_services
@@ -18,6 +18,7 @@ __all__ = [
     "Services",
     "SessionState",
     "agents_by_name",
+    "agents_within",
     "ages",
     "choices_for",
     "enclosing_services",

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import attrs
 import trio
 
-from ...agents import Agent, Chunk, Message, ProviderError, Reply, Request, Usage
-from ...agents._agent import members_of, providers_of, request_for, settle
+from ...agents import Agent, Chunk, Message, Provider, ProviderError, Reply, Request, Usage
+from ...agents._agent import is_batched, members_of, providers_of, request_for, settle
 from ...agents._base import interruptible
 from ...agents._core import info_of
 from .._capacity import Caller, Reservation, Ticket, enter_any
@@ -28,7 +28,7 @@ from ._window import confirm_room, learnt_room, shrink, within_room
 if TYPE_CHECKING:
     from ._context import RunContext, Services
 
-__all__ = ["Choice", "Paid", "ask_model", "choices_for"]
+__all__ = ["Choice", "Paid", "ask_model", "choices_for", "request_to", "send_less"]
 
 _SHUN = 60  # How long a run prefers its other models, after giving up on one.
 _LOYALTY = 1  # How long a call waits for the member that has its prompt cached, before it takes any.
@@ -51,11 +51,36 @@ def choices_for(agent: Agent, services: Services) -> list[Choice]:
     """Raises `ConfigError` if a model has no key, or no price in the budget."""
     choices: list[Choice] = []
     for tier, model in enumerate(providers_of(agent)):
-        for provider in members_of(model):
+        for provider in members_of(_by_the_ordinary_route(model, tier)):
             info = info_of(provider)
             services.ledger.check_priced(info.name)
             choices.append(Choice(provider, info, services.gates.gate_for(provider, info), tier))
     return choices
+
+
+def _by_the_ordinary_route(model: Provider, tier: int) -> Provider:
+    """A `Batched` model's stragglers and summaries go by that."""
+    if not is_batched(model):
+        return model
+    from ...agents.providers._batches import ordinary_route
+
+    return ordinary_route(model, is_fallback=tier > 0)
+
+
+def request_to(run: RunContext, agent: Agent, choice: Choice, messages: Sequence[Message]) -> Request:
+    """What to ask one model, given what its refusals have taught."""
+    if choice.stateless:
+        messages = [attrs.evolve(each, state=None) if each.state else each for each in messages]
+    request = request_for(agent, choice.info, messages, first=not run.record.run.iterations)
+    return within_room(run, agent, choice, request)
+
+
+def send_less(run: RunContext, agent: Agent, choice: Choice, refused: Request, error: ProviderError) -> bool:
+    """Arrange to, where that is the cure and there is less to send."""
+    if error.kind == "stale_state" and not choice.stateless:
+        choice.stateless = True
+        return True
+    return error.kind == "overflow" and shrink(run, agent, choice, refused)
 
 
 async def ask_model(
@@ -202,7 +227,7 @@ class _Call:
         request = None
         async with run.listeners.delivering():  # Slow listeners catch up at its end, with the gate free.
             try:
-                request = self._request(choice)
+                request = request_to(run, self._agent, choice, self._messages)
                 await run.listeners.model_call_started(model, request)
                 with run.clock if _is_off_the_clock(this) else _NO_BLOCK:
                     outcome = settle(self._agent, await _complete(run, choice, request))
@@ -227,22 +252,10 @@ class _Call:
             await self._after_failure(this, outcome)
         return False
 
-    def _request(self, choice: Choice) -> Request:
-        messages = self._messages
-        if choice.stateless:
-            messages = [attrs.evolve(each, state=None) if each.state else each for each in messages]
-        request = request_for(self._agent, choice.info, messages, first=not self._run.record.run.iterations)
-        return within_room(self._run, self._agent, choice, request)
-
     async def _send_less(self, this: Try, request: Request, error: ProviderError) -> bool:
-        """Arrange to, where that is the cure and there is less to send."""
-        choice = this.choice
-        if error.kind == "stale_state" and not choice.stateless:
-            choice.stateless = True
-            return True
-        if error.kind != "overflow" or not shrink(self._run, self._agent, choice, request):
+        if not send_less(self._run, self._agent, this.choice, request, error):
             return False
-        if self._after_overflow:
+        if error.kind == "overflow" and self._after_overflow:
             self._messages = await self._after_overflow()
         this.caller.characters = 0
         return True

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 from msgspec import Struct, field
@@ -17,6 +17,9 @@ from .._record import entries as e
 from ._clock import Clock
 from ._listeners import Listeners, Streams
 from ._state import SessionState
+
+if TYPE_CHECKING:
+    from .._vendor_batches import Batcher
 
 _NOT_ISOLATED = contextlib.nullcontext()
 
@@ -37,6 +40,8 @@ class Services(Struct, eq=False, kw_only=True):
     lease: float | None
     """In a cluster's worker, the seconds for which a claim is trusted. Temporal picks the runners there."""
     run_child: Callable[[SessionState, RunConfig, RunRequest, "RunContext"], Awaitable[Result]]
+    batcher: Callable[[], "Batcher"]
+    """It is started when it is first asked for."""
     streams: Streams = field(default_factory=Streams)
     isolation: trio.Lock = field(default_factory=trio.Lock)
     """Held by the one session that is suspected of killing its process, and is at work."""

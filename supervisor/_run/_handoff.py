@@ -10,7 +10,7 @@ from .._policy import RunConfig
 from .._record import OpenCall
 from .._record import entries as e
 from ._context import RunContext
-from ._subagent import as_tool_name
+from ._subagent import Delegate, as_tool_name
 
 
 class Handoff(Struct, frozen=True):
@@ -70,6 +70,19 @@ def find_agent(name: str, config: RunConfig, served: Mapping[str, Agent]) -> Age
         if found := agents_by_name([first]).get(name):
             return found
     return served.get(name)
+
+
+def agents_within(agent: Agent) -> list[Agent]:
+    """An agent, and all that it can delegate or hand off to."""
+    found = [agent]
+    for each in found:
+        functions = [tool.function for tool in each.tools]
+        others: list[Agent | str] = [
+            function.agent for function in functions if isinstance(function, Delegate)
+        ]
+        others += [function.to for function in functions if isinstance(function, Handoff)]
+        found += [other for other in others if isinstance(other, Agent) and other not in found]
+    return found
 
 
 def agents_by_name(agents: Iterable[Agent]) -> dict[str, Agent]:

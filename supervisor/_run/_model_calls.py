@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import trio
 
 from ...agents import ConfigError, Message
+from ...agents._agent import is_batched
 from ...agents._base import call_hook
 from ...agents._core import as_messages
 from .._policy import Outgoing, Summarize, after_empty_reply, before_model_call
@@ -35,6 +36,8 @@ async def call_model(run: RunContext, choices: Sequence[Choice]) -> e.Ended | No
             for entry in after_empty_reply(record, run.config.limits):
                 run.claim.add(entry)
 
+    if record.awaited_reply:  # Nothing joins the conversation until that has come.
+        return await _ask_in_batch(run, choices, keep)
     if _is_out_of_tokens(run):
         return e.Ended("limited", "max_total_tokens")
     if (record.run.iterations + 1) % _STEPS_BETWEEN_YIELDS == 0:
@@ -44,10 +47,25 @@ async def call_model(run: RunContext, choices: Sequence[Choice]) -> e.Ended | No
         run.claim.add(entry)
     if record.unreviewed and not await review_inputs(run):
         return None
+    if is_batched(run.agent.model):
+        return await _ask_in_batch(run, choices, keep)
     async with run.isolated_if_suspect():
         if run.config.compact is None:
             return await ask_model(run, run.agent, choices, await _outgoing(run), keep)
         return await _ask_compacted(run, run.config.compact, choices, keep)
+
+
+async def _ask_in_batch(
+    run: RunContext, choices: Sequence[Choice], keep: Callable[[Paid], None]
+) -> e.Ended | None:
+    from ._batched_calls import ask_in_batch
+
+    if run.config.compact and not run.record.awaited_reply:
+        from ._compaction import compact_if_due
+
+        if pause := await compact_if_due(run, run.config.compact, choices):
+            return pause
+    return await ask_in_batch(run, choices, await _outgoing(run), keep)
 
 
 async def _ask_compacted(

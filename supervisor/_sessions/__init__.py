@@ -7,6 +7,7 @@ from ._host import Host
 from ._posts import agent_name, check_mailbox, check_monitor, open_once, opening_of, post_mail
 from ._queues import Dispatcher, TaskQueue, awaits_its_agent, is_placed_on, open_task_queue
 from ._reading import Standing, read_below, read_known, read_standing, root_of, standing_of
+from ._register import Register, StoredBatch, VendorBatch, change_register, read_register
 from ._relay import Relay
 from ._sessions import Sessions, open_sessions
 
@@ -15,13 +16,17 @@ __all__ = [
     "Dispatcher",
     "Entry",
     "Host",
+    "Register",
     "Relay",
     "Sessions",
     "Standing",
+    "StoredBatch",
     "TaskQueue",
+    "VendorBatch",
     "Watch",
     "agent_name",
     "awaits_its_agent",
+    "change_register",
     "check_mailbox",
     "check_monitor",
     "close_calls",
@@ -36,6 +41,7 @@ __all__ = [
     "post_mail",
     "read_below",
     "read_known",
+    "read_register",
     "read_standing",
     "root_of",
     "standing_of",

@@ -18,7 +18,7 @@ from ...agents._schema import Output
 from .._errors import SessionBusy
 from .._journal import Journal, open_journal
 from .._policy import ReviewHook, RunRequest, checked, portable_options, screen
-from .._record import NOW, Queued, Record, Result, earlier_result, result_of
+from .._record import NOW, Queued, Record, Result, Waiting, earlier_result, result_of
 from .._record import entries as e
 from ._history import Changes
 from ._host import Host
@@ -129,7 +129,7 @@ class TaskQueue(Host):
                 shape = _shape(agent, standing.record)
                 if earlier := earlier_result(standing.record, input, shape, index):
                     return earlier
-                if not standing.is_under_way:
+                if not (standing.is_under_way or standing.state == Waiting("batch")):
                     return result_of(standing.record, shape=shape, below=standing.below, index=index)
                 await changes.wait()
 

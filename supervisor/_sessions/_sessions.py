@@ -61,6 +61,7 @@ from ._posts import (
     signal_of,
 )
 from ._reading import Standing, read_below, read_known, root_of, standing_of
+from ._register import VendorBatch, read_register
 
 MAX_PAGE = 10_000
 
@@ -174,7 +175,8 @@ class Sessions:
     ) -> Result[OutputT]:
         """Wait until the session's run has ended, in whichever process. It waits through waits.
 
-        Without `through_waits`, it also returns once the run waits for something that has yet to happen.
+        Without `through_waits`, it also returns once the run waits for something that has yet to happen,
+        other than a vendor's batch.
         A typed output is an instance of its type if this process has imported that, or `agent` is given.
         """
         await trio.lowlevel.checkpoint()
@@ -183,7 +185,8 @@ class Sessions:
             while True:
                 standing = await read_known(self._journal, id)
                 has_stopped = standing.record.run.ended is not None and not standing.is_under_way
-                if has_stopped and not (through_waits and isinstance(standing.state, Waiting)):
+                is_passing = through_waits or standing.state == Waiting("batch")
+                if has_stopped and not (is_passing and isinstance(standing.state, Waiting)):
                     return self._result_of(standing, agent)
                 await changes.wait()
 
@@ -208,6 +211,12 @@ class Sessions:
         """The waits that have a `prompt`, oldest first. Answer one with `signal(session_id, name, value)`."""
         await trio.lowlevel.checkpoint()
         return await still_open(self._journal, questions_of, limit)
+
+    async def batches(self) -> builtins.list[VendorBatch]:
+        """The vendor batches that are out, oldest first, as they stood when they were last polled."""
+        await trio.lowlevel.checkpoint()
+        register = await read_register(self._journal)
+        return [batch.info for batch in register.batches.values() if not batch.is_read]
 
     # Steering.
 

@@ -4,7 +4,18 @@ Each method here makes one attempt. Gathering, polling and recovery are the supe
 """
 
 from .._defaults import Concessions
+from .._endpoint import Endpoint
 from ._api import Answer, BatchApi, Line, Progress
-from ._batched import Batched, api_of
+from ._batched import Batched, api_of, ordinary_route
 
-__all__ = ["Answer", "BatchApi", "Batched", "Concessions", "Line", "Progress", "api_of"]
+__all__ = [
+    "Answer",
+    "BatchApi",
+    "Batched",
+    "Concessions",
+    "Endpoint",
+    "Line",
+    "Progress",
+    "api_of",
+    "ordinary_route",
+]

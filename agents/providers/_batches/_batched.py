@@ -2,7 +2,7 @@
 
 import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -48,6 +48,8 @@ class Batched:
     Raises `ConfigError` for a model that has no Batch API.
     """
 
+    _is_batched: ClassVar[bool] = True  # For `is_batched`.
+
     model: str | Provider = attrs.field(validator=_check_model)
     stragglers: int = attrs.field(
         default=0, validator=number(whole=True, zero=True, optional=False), kw_only=True
@@ -69,15 +71,7 @@ class Batched:
 
     async def complete(self, request: Request, on_chunk: OnChunk | None) -> Reply:
         """Raises `ConfigError`: a batch is waited for by a supervisor, and not inside a call."""
-        raise ConfigError(
-            f"Batched({self._label!r}) works only as the model of an agent that a supervisor or a pool runs. "
-            "It cannot be a fallback, be inside another model, or be called by execute_step"
-        )
-
-    @property
-    def _ordinary(self) -> Provider:
-        """The same model by its ordinary route. The supervisor knows a `Batched` by this."""
-        return self._api.endpoint
+        raise _misplaced(self._label)
 
     @property
     def _label(self) -> str:
@@ -88,6 +82,21 @@ class Batched:
         endpoint = provider_for(self.model) if isinstance(self.model, str) else self.model
         assert isinstance(endpoint, Endpoint)
         return _APIS[endpoint.vendor.name](endpoint)
+
+
+def _misplaced(name: str) -> ConfigError:
+    return ConfigError(
+        f"Batched({name!r}) works only as the model of an agent that a supervisor or a pool runs. "
+        "It cannot be a fallback, be inside another model, or be called by execute_step"
+    )
+
+
+def ordinary_route(batched: Provider, *, is_fallback: bool) -> Endpoint:
+    """The same model at its full price. Raises `ConfigError` for a fallback, which cannot wait."""
+    assert isinstance(batched, Batched)
+    if is_fallback:
+        raise _misplaced(batched.info.name)
+    return api_of(batched).endpoint
 
 
 def api_of(batched: Batched) -> BatchApi:

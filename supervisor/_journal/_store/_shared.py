@@ -15,6 +15,12 @@ class Update(NamedTuple):
     function: Callable[[Json], Json]
 
 
+def read_shared(db: Database, key: str) -> Json:
+    for (text,) in db.execute("SELECT value FROM shared WHERE key = ?", [key_of(key)]):
+        return loads(text)
+    return None
+
+
 def update_shared(db: Database, updates: Sequence[Update]) -> list[Json | Exception]:
     """Inside a write transaction. A function that raises changes nothing, and is answered with its error."""
     keys = sorted({key_of(each.key) for each in updates})

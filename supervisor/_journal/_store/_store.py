@@ -25,7 +25,7 @@ from ._records import Records
 from ._rows import new_incarnations
 from ._runners import Runners
 from ._schema import VERSION
-from ._shared import Update, update_shared
+from ._shared import Update, read_shared, update_shared
 
 _T = TypeVar("_T")
 
@@ -113,6 +113,9 @@ class Store:
 
     def infos(self, ids: Sequence[str]) -> Sequence[SessionInfo | None]:
         return self.query(lambda reader: reader.infos(ids))
+
+    def read_shared(self, key: str) -> Json:
+        return self.query(lambda _: None if self._is_format_1() else read_shared(self._db, key))
 
     def query(self, work: Callable[[Reader], _T]) -> _T:
         def with_reader() -> _T:

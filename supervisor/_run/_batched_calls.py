@@ -1,0 +1,220 @@
+"""A model call that is a wait: it is handed to the batcher, and its outcome comes back as a signal.
+
+A wait is resolved in the same write as whatever follows from its outcome, so no crash loses a paid reply.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import assert_never
+
+import attrs
+import msgspec
+import trio
+from msgspec import Struct
+
+from ...agents import Chunk, Message, ProviderError, Reply, Request, Usage
+from ...agents._agent import settle
+from ...agents._core import NO_USAGE
+from ...agents.providers._batches import Batched, Concessions, Endpoint, api_of
+from .._policy import BYTES_PER_TOKEN, Failure, Patience, delay_after, size, size_of_tools
+from .._record import add_costs
+from .._record import entries as e
+from .._time import wall_time
+from .._vendor_batches import Again, Answered, Call, Direct, Failed, Member, deadline_of, outcome_of, route_of
+from ._attempts import Choice, Paid, ask_model, request_to, send_less
+from ._context import RunContext
+
+_USUAL_MAX_TOKENS = 4096
+
+
+class _Effort(Struct, omit_defaults=True):
+    """What a call's earlier attempts have taught. It is the `detail` of its wait."""
+
+    model: str
+    route: str | None
+    made: Concessions = Concessions()
+    attempt: int = 1
+    max_size: int | None = None
+    stateless: bool = False
+    usage: Usage = NO_USAGE
+    cost: float | None = 0
+    """These two are of a reply that a default cut short, and that was asked for again."""
+
+
+async def ask_in_batch(
+    run: RunContext,
+    choices: Sequence[Choice],
+    messages: Sequence[Message],
+    keep: Callable[[Paid], None],
+) -> e.Ended | None:
+    """As `ask_model`, for a `Batched` model, or for a call that is out though its model is no longer one."""
+    awaited = run.record.awaited_reply
+    signal = run.record.signal_for(awaited) if awaited else None
+    if awaited and signal is None:
+        return e.AWAITING_BATCH
+    call = _BatchedCall(run, choices, messages, keep)
+    if awaited and signal:
+        return await call.go_on(awaited, signal)
+    return await call.send()
+
+
+class _BatchedCall:
+    def __init__(
+        self,
+        run: RunContext,
+        choices: Sequence[Choice],
+        messages: Sequence[Message],
+        keep: Callable[[Paid], None],
+    ) -> None:
+        self._run = run
+        self._choices = choices
+        self._choice = choices[0]
+        self._messages = messages
+        self._keep_reply = keep
+        provider = self._choice.provider
+        self._effort = _Effort(self._choice.info.name, route_of(provider))
+        if isinstance(provider, Endpoint):
+            self._effort.made = provider.defaults.learned
+
+    async def send(self, delay: float = 0) -> e.Ended | None:
+        """Begin a wait for the next batch, unless the call is to go some other way."""
+        run = self._run
+        model = run.agent.model
+        if not isinstance(model, Batched) or self._is_past_deadline():
+            return await self._ask_directly(self._choices)
+        if run.services.ledger.is_spent_for(run.rank.group):
+            self._resolve()
+            return e.OVER_BUDGET
+        endpoint = api_of(model).endpoint
+        request = self._as_sent(endpoint)
+        try:
+            line = endpoint.encode(request)
+        except ProviderError as error:
+            endpoint.explain(error)
+            return await self._give_up(error)
+        batcher = run.services.batcher()
+        with run.clock:
+            gatherer = await batcher.gatherer_for(model)
+        name = batcher.name_wait()
+        input_tokens = (size(request.messages) + size_of_tools(request.tools)) // BYTES_PER_TOKEN + 1
+        member = Member(run.id, name, run.rank.group, input_tokens, request.max_tokens or _USUAL_MAX_TOKENS)
+        self._effort.max_size = self._choice.max_size
+        self._effort.stateless = self._choice.stateless
+        self._resolve()
+        run.claim.add(
+            e.Awaited(None, "batch", name, at=wall_time(), detail=msgspec.to_builtins(self._effort))
+        )
+        patience = Patience(run.config.policy, is_attended=False).longest_wait
+        gatherer.hold(Call(member, line, run.rank, patience), delay)
+        return e.AWAITING_BATCH
+
+    async def go_on(self, awaited: e.Awaited, signal: e.Signalled) -> e.Ended | None:
+        """Act on the outcome of the last attempt."""
+        effort = msgspec.convert(awaited.detail, _Effort)
+        endpoint = self._choice.provider
+        if not isinstance(endpoint, Endpoint) or effort.route != route_of(endpoint):
+            return await self.send()  # Today's model cannot read what another vendor said.
+        self._effort = effort
+        self._choice.max_size = effort.max_size
+        self._choice.stateless = effort.stateless
+        began = trio.current_time() - max(0, wall_time() - (awaited.at or 0))
+        match outcome := outcome_of(signal):
+            case Answered(body):
+                return await self._take(endpoint, body, began, signal.by)
+            case Failed():
+                return await self._after_failure(endpoint, outcome.error, began)
+            case Again():
+                return await self.send()
+            case Direct():
+                return await self._ask_directly(self._choices)
+            case _:
+                assert_never(outcome)
+
+    async def _take(self, endpoint: Endpoint, body: str, began: float, read_by: str | None) -> e.Ended | None:
+        run = self._run
+        effort = self._effort
+        request = self._as_sent(endpoint)
+        try:
+            raw = endpoint.decode(request, body.encode())
+            reply = settle(run.agent, raw)
+        except ProviderError as error:
+            endpoint.explain(error)
+            return await self._after_failure(endpoint, error, began)
+        if effort.max_size:  # Or each later step would take a batch to be refused again.
+            self._choice.gate.rooms.learn(run.id, effort.max_size)
+        roomier = endpoint.defaults.after(self._request(), effort.made, raw)
+        async with run.listeners.delivering():
+            await run.listeners.model_call_started(effort.model, request)
+            cost = self._cost_of(reply, read_by)
+            if roomier is None:
+                if run.listeners.is_delivering and reply.message.content:
+                    run.listeners.chunk(Chunk("content", reply.message.content))
+                self._keep(Paid(reply, effort.model, cost))
+        await run.listeners.model_call_ended(effort.model, began, reply, cost)
+        if roomier is None:
+            return None
+        effort.made = roomier
+        effort.usage += reply.usage
+        effort.cost = add_costs(effort.cost, cost)
+        return await self.send()
+
+    def _cost_of(self, reply: Reply, read_by: str | None) -> float | None:
+        """A batcher counts the replies that it reads. An unnamed budget has not heard of another's."""
+        run = self._run
+        ledger = run.services.ledger
+        model = self._effort.model
+        if read_by != run.services.batcher().id and ledger.budget.name is None:
+            return ledger.count_step(trio.current_time(), model, reply.usage, run.rank.group, batch=True)
+        return ledger.prices.cost(model, reply.usage, batch=True)
+
+    async def _after_failure(self, endpoint: Endpoint, error: ProviderError, began: float) -> e.Ended | None:
+        run = self._run
+        effort = self._effort
+        await run.listeners.model_call_started(effort.model, self._as_sent(endpoint))
+        await run.listeners.model_call_ended(effort.model, began, error, None)
+        if further := endpoint.defaults.after(self._request(), effort.made, error):
+            effort.made = further
+            return await self.send()
+        if send_less(run, run.agent, self._choice, self._request(), error):
+            return await self.send()
+        if error.retryable and self._is_past_deadline():  # Its batch was cancelled, which spends no attempt.
+            return await self._ask_directly(self._choices)
+        failure = Failure(error=error, attempt=effort.attempt, session_id=run.id)
+        delay = await delay_after(run.config.retry, failure)
+        if delay is None:
+            return await self._give_up(error)
+        run.services.ledger.retries += 1
+        await run.listeners.retrying(error, effort.attempt, delay)
+        if error.kind != "throttled":
+            effort.attempt += 1
+        return await self.send(delay)
+
+    async def _give_up(self, error: ProviderError) -> e.Ended | None:
+        if fallbacks := self._choices[1:]:
+            return await self._ask_directly(fallbacks)
+        self._resolve()
+        self._run.error = error
+        return e.Ended("failed", error.kind, str(error), error.status)
+
+    async def _ask_directly(self, choices: Sequence[Choice]) -> e.Ended | None:
+        self._resolve()
+        async with self._run.isolated_if_suspect():
+            return await ask_model(self._run, self._run.agent, choices, self._messages, self._keep)
+
+    def _is_past_deadline(self) -> bool:
+        model = self._run.agent.model
+        return isinstance(model, Batched) and deadline_of(model) <= wall_time()
+
+    def _request(self) -> Request:
+        return request_to(self._run, self._run.agent, self._choice, self._messages)
+
+    def _as_sent(self, endpoint: Endpoint) -> Request:
+        return endpoint.defaults.as_sent(self._request(), self._effort.made)
+
+    def _keep(self, paid: Paid) -> None:
+        self._resolve()
+        reply = attrs.evolve(paid.reply, usage=paid.reply.usage + self._effort.usage)
+        self._keep_reply(Paid(reply, paid.model, add_costs(paid.cost, self._effort.cost)))
+
+    def _resolve(self) -> None:
+        if self._run.record.awaited_reply:
+            self._run.claim.add(e.Resolved(None, True))

@@ -1,0 +1,31 @@
+"""Model calls that go through a vendor's Batch API, while their sessions wait in the journal.
+
+A session records a wait with a new name, hands its call to the supervisor's `Batcher`, and stops. Whatever
+becomes of the call comes back as a signal of that name, and the first such signal stands.
+
+```
+session ─▶ Gatherer (in memory) ─▶ Courier (one batch, in the register) ─▶ signal ─▶ session
+```
+
+The invariant: a call that has had no signal is either in a batch in the register, or is held in memory by
+a batcher in the register. So when a batcher dies, its batches are followed by another, its other calls are
+known never to have been sent, and none is lost or bought twice.
+"""
+
+from ._batcher import Batcher
+from ._calls import Again, Answered, Call, Direct, Failed, Member, Outcome, outcome_of, route_of
+from .pace import deadline_of
+
+__all__ = [
+    "Again",
+    "Answered",
+    "Batcher",
+    "Call",
+    "Direct",
+    "Failed",
+    "Member",
+    "Outcome",
+    "deadline_of",
+    "outcome_of",
+    "route_of",
+]

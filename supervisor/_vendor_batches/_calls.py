@@ -1,0 +1,128 @@
+"""One call on its way through a batch, and how its session is told what became of it."""
+
+import contextlib
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any, Self
+
+import msgspec
+import trio
+from msgspec import Struct
+
+from ...agents import ProviderError, Usage
+from ...agents._base import first_leaf
+from ...agents.providers._batches import Endpoint, Line
+from .._capacity import Rank
+from .._errors import JournalError, UnknownSession
+from .._journal import Journal
+from .._record import entries as e
+
+_POSTS_AT_ONCE = 500
+
+
+class Member(Struct, array_like=True, gc=False):
+    """What the journal keeps of a call in a batch."""
+
+    session_id: str
+    wait: str
+    """The name of the session's wait."""
+    group: Any
+    input_tokens: int
+    output_tokens: int
+    """These two are guesses."""
+
+    @property
+    def likely(self) -> Usage:
+        return Usage(self.input_tokens, self.output_tokens)
+
+
+class Call(Struct, eq=False):
+    """A call that this process holds."""
+
+    member: Member
+    line: Line
+    rank: Rank
+    patience: float
+    """The seconds for which it is offered to a vendor that takes no batches."""
+    held_since: float = 0
+    refused_since: float = math.inf
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.line))
+
+
+class _Outcome(Struct, frozen=True, omit_defaults=True, tag_field="outcome", tag=str.lower):
+    """The value of the signal that ends a wait. Its JSON is a part of the journal's format."""
+
+
+class Answered(_Outcome, frozen=True):
+    body: str
+    """The reply, as the vendor's JSON."""
+
+
+class Failed(_Outcome, frozen=True):
+    message: str
+    kind: str
+    retryable: bool
+    status: int | None = None
+
+    @classmethod
+    def of(cls, error: ProviderError) -> Self:
+        return cls(str(error), error.kind, error.retryable, error.status)
+
+    @property
+    def error(self) -> ProviderError:
+        return ProviderError(self.message, kind=self.kind, retryable=self.retryable, status=self.status)
+
+
+class Again(_Outcome, frozen=True):
+    """The call was not made, through no fault of its own."""
+
+
+class Direct(_Outcome, frozen=True):
+    """The call is to go by the ordinary route."""
+
+
+Outcome = Answered | Failed | Again | Direct
+
+
+def outcome_of(signal: e.Signalled) -> Outcome:
+    try:
+        return msgspec.convert(signal.value, Outcome)
+    except msgspec.ValidationError:  # Anyone may send a signal.
+        return Failed("its wait for a batch was ended by a signal that holds no reply", "refused", False)
+
+
+async def tell(journal: Journal, by: str, news: Iterable[tuple[Member, Outcome]]) -> None:
+    """End the members' waits, unless they have been ended. Raises `JournalError`."""
+
+    async def post(member: Member, outcome: Outcome) -> None:
+        signal = e.Signalled(member.wait, msgspec.to_builtins(outcome), by, key="outcome")
+        with contextlib.suppress(UnknownSession):  # It was forgotten.
+            await journal.post(member.session_id, signal)
+
+    rest = iter(news)
+    while page := list(itertools.islice(rest, _POSTS_AT_ONCE)):
+        try:
+            async with trio.open_nursery() as nursery:  # So that they share a commit.
+                for member, outcome in page:
+                    nursery.start_soon(post, member, outcome)
+        except* JournalError as errors:
+            raise first_leaf(errors) from None
+
+
+def route_of(provider: object) -> str | None:
+    """The same for any two models that have one address, and so can read each other's batches."""
+    return _short_hash(provider.url) if isinstance(provider, Endpoint) else None
+
+
+def account_of(endpoint: Endpoint) -> str:
+    """The same for as long as the model and its key are."""
+    return _short_hash(repr(endpoint.info.gate_key))
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,0 +1,299 @@
+"""One model's calls that are not in a batch yet: when a batch goes, and which calls are in it."""
+
+import collections
+import math
+import secrets
+from collections.abc import Callable, Hashable, Sequence
+
+import trio
+from msgspec import Struct, field
+
+from ...agents import CrecheError, ProviderError, Usage
+from ...agents._base import protected
+from ...agents.providers._batches import BatchApi, Batched, api_of
+from .._capacity import Reservation
+from .._log import warn
+from .._policy import NEVER_REACHED
+from .._record import SessionInfo
+from .._sessions import StoredBatch
+from .._time import wall_time
+from . import pace
+from ._calls import Again, Call, Direct, Failed, Outcome, account_of, route_of, tell
+from ._courier import Books, Courier, Replies, Unsent
+
+_GROWTH = 1.25  # Of the room that is believed in, for each batch that the vendor runs.
+_MARGIN = 1.25  # Over the mean of past replies, for what the next will hold.
+_PAGE = 1000
+
+
+class _Load(Struct):
+    """A batch in the making."""
+
+    calls: list[Call] = field(default_factory=list[Call])
+    reservations: list[Reservation] = field(default_factory=list[Reservation])
+    tokens: int = 0
+    bytes: int = 0
+
+    def add(self, call: Call, reservation: Reservation) -> None:
+        self.calls.append(call)
+        self.reservations.append(reservation)
+        self.tokens += call.member.input_tokens
+        self.bytes += call.size + BatchApi.LINE_OVERHEAD
+
+
+class Gatherer:
+    def __init__(
+        self, books: Books, model: Batched, nursery: trio.Nursery, is_fleet_busy: Callable[[], bool]
+    ) -> None:
+        self.model = model
+        self.api = api_of(model)
+        self.route = route_of(self.api.endpoint) or ""
+        self.account = account_of(self.api.endpoint)
+        self.couriers: set[Courier] = set()
+        self._books = books
+        self._nursery = nursery
+        self._is_fleet_busy = is_fleet_busy
+        self._max_calls = min(self.api.max_requests, model.max_requests or self.api.max_requests)
+        self._held = collections.deque[Call]()
+        self._delayed = 0
+        """Calls that are to be retried, and have yet to be held again."""
+        self._last_joined = -math.inf
+        self._has_calls = trio.Event()
+        self._sending = trio.Lock()
+        self._paused_until = -math.inf
+        self._pauses = pace.pauses()
+        self._room = math.inf
+        """The tokens that the vendor is believed to queue."""
+        self._is_reachable = False
+        self._last_replies: Replies | None = None
+
+    def hold(self, call: Call, delay: float = 0) -> None:
+        """Put a call in a batch, no sooner than after `delay`."""
+        if delay:
+            self._delayed += 1
+            self._nursery.start_soon(self._hold_later, call, delay)
+            return
+        call.held_since = trio.current_time()
+        self._last_joined = call.held_since
+        self._held.append(call)
+        self._has_calls.set()
+
+    async def take_up(self, nonce: str, batch: StoredBatch) -> None:
+        """Look after a batch that another process sent."""
+        courier = Courier(self._books, self.model, nonce, batch)
+        await courier.load()
+        self._dispatch(courier)
+
+    @protected
+    async def serve(self) -> None:
+        while True:
+            if not self._held:
+                self._has_calls = trio.Event()
+                await self._has_calls.wait()
+            await trio.sleep(pace.TICK)
+            await self.send(self._is_ripe)
+
+    async def send(self, is_ripe: Callable[[], bool] = lambda: True) -> bool:
+        """Send batches while they are ripe, and there is room. Returns whether any call left its hands."""
+        has_sent = False
+        async with self._sending:
+            try:
+                while self._held and (self._is_past_deadline or (not self._is_paused and is_ripe())):
+                    if not await self._send_one():
+                        self._pause(pace.WHEN_BLOCKED)
+                        break
+                    has_sent = True
+            except CrecheError as error:  # The journal's. The calls are still held.
+                warn("batch.delayed", error=str(error))
+                self._pause(next(self._pauses))
+        return has_sent
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._held or self._delayed or self.couriers)
+
+    # When.
+
+    @property
+    def _is_paused(self) -> bool:
+        return trio.current_time() < self._paused_until
+
+    @property
+    def _is_past_deadline(self) -> bool:
+        return pace.deadline_of(self.model) <= wall_time()
+
+    def _pause(self, seconds: float) -> None:
+        self._paused_until = max(self._paused_until, trio.current_time() + seconds)
+
+    def _is_ripe(self) -> bool:
+        now = trio.current_time()
+        if len(self._held) >= self._max_calls or now >= self._held[0].held_since + self.model.gather:
+            return True
+        is_reading = any(not courier.resting.is_set() for courier in self.couriers)
+        may_more_come = self._delayed or is_reading or self._is_fleet_busy()
+        return now >= self._last_joined + pace.QUIET and not may_more_come
+
+    @protected
+    async def _hold_later(self, call: Call, delay: float) -> None:
+        await trio.sleep(delay)
+        self._delayed -= 1
+        self.hold(call)
+
+    # What.
+
+    async def _send_one(self) -> bool:
+        """Whether any call has left its hands."""
+        calls_left = len(self._held) + self._delayed + sum(each.calls for each in self._out)
+        if self._is_past_deadline or calls_left <= self.model.stragglers:
+            await self._end(list(self._held), Direct())
+            return True
+        ledger = self._books.ledger
+        if unaffordable := [call for call in self._held if ledger.is_spent_for(call.rank.group)]:
+            await self._end(unaffordable, Again())  # Their sessions will find the budget spent.
+            return True
+        load = await self._load()
+        if load.calls:
+            self._dispatch(self._courier_for(load))
+        return bool(load.calls)
+
+    @property
+    def _out(self) -> list[StoredBatch]:
+        return [courier.batch for courier in self.couriers if not courier.batch.is_read]
+
+    @property
+    def _tokens_free(self) -> float:
+        room = min(self._room, self.model.max_queued_tokens or math.inf)
+        return room - sum(batch.tokens for batch in self._out)
+
+    async def _load(self) -> _Load:
+        """Take as many held calls, oldest first, as fit in one batch, in the queue and in the budget."""
+        load = _Load()
+        passed_over: list[Call] = []
+        blocked_groups: set[Hashable] = set()
+        tokens_free = self._tokens_free
+        while self._held and self._fits(self._held[0], load, tokens_free):
+            call = self._held.popleft()
+            reservation = None if call.rank.group in blocked_groups else self._reserve(call)
+            if reservation is None:
+                blocked_groups.add(call.rank.group)
+                passed_over.append(call)
+            else:
+                load.add(call, reservation)
+        self._held.extendleft(reversed(passed_over))
+        return await self._without_unwanted(load)
+
+    def _fits(self, call: Call, load: _Load, tokens_free: float) -> bool:
+        """A call that is too large by itself goes alone, for the vendor to judge."""
+        if load.tokens + call.member.input_tokens > tokens_free and (load.calls or self._out):
+            return False
+        size = load.bytes + call.size + self.api.LINE_OVERHEAD
+        return not load.calls or (len(load.calls) < self._max_calls and size <= self.api.max_bytes)
+
+    def _reserve(self, call: Call) -> Reservation | None:
+        ledger = self._books.ledger
+        if not ledger.has_cap:
+            return []
+        member = call.member
+        likely = member.likely
+        if last := self._last_replies:
+            usual_output = math.ceil(_MARGIN * last.usage.output_tokens / last.count)
+            member.output_tokens = min(member.output_tokens, usual_output)
+            input_tokens = member.input_tokens * last.usage.input_tokens / last.guessed_input
+            likely = Usage(math.ceil(input_tokens), member.output_tokens)
+        return ledger.reserve_nowait(call.rank, self.api.endpoint.info.name, likely, batch=True)
+
+    async def _without_unwanted(self, load: _Load) -> _Load:
+        """Less the calls whose sessions were cancelled or forgotten while they were held."""
+        ledger = self._books.ledger
+        ids = [call.member.session_id for call in load.calls]
+        infos: list[SessionInfo | None] = []
+        try:
+            for start in range(0, len(ids), _PAGE):
+                infos += await self._books.journal.infos(ids[start : start + _PAGE])
+        except BaseException:
+            self._held.extendleft(reversed(load.calls))
+            for reservation in load.reservations:
+                ledger.release(reservation)
+            raise
+        wanted = _Load()
+        for call, reservation, info in zip(load.calls, load.reservations, infos, strict=True):
+            if _may_wait_for(call, info):
+                wanted.add(call, reservation)
+            else:
+                ledger.release(reservation)
+        return wanted
+
+    async def _end(self, calls: Sequence[Call], outcome: Outcome) -> None:
+        """Signal some of the held calls, and only then let go of them."""
+        if calls:
+            await tell(
+                self._books.journal, self._books.batcher_id, ((call.member, outcome) for call in calls)
+            )
+            ended = set(calls)
+            self._held = collections.deque(call for call in self._held if call not in ended)
+
+    # Batches that are out.
+
+    def _courier_for(self, load: _Load) -> Courier:
+        batch = StoredBatch(
+            model=self.api.endpoint.info.name,
+            route=self.route,
+            account=self.account,
+            calls=len(load.calls),
+            tokens=load.tokens,
+            bytes=load.bytes,
+            since=wall_time(),
+            owner=self._books.batcher_id,
+        )
+        return Courier(self._books, self.model, secrets.token_hex(12), batch, load.calls, load.reservations)
+
+    def _dispatch(self, courier: Courier) -> None:
+        self.couriers.add(courier)
+        self._nursery.start_soon(self._see_off, courier)
+
+    @protected
+    async def _see_off(self, courier: Courier) -> None:
+        unsent = await courier.run()
+        self.couriers.remove(courier)
+        self._is_reachable |= not (unsent and unsent.error and unsent.error.kind == "unreachable")
+        if unsent:
+            self._held.extendleft(reversed(unsent.calls))
+            self._has_calls.set()
+            if unsent.error:
+                await self._after_refusal(unsent, unsent.error)
+        elif courier.replies.usage.total_tokens:
+            self._pauses = pace.pauses()
+            self._room *= _GROWTH
+            self._last_replies = courier.replies
+
+    async def _after_refusal(self, unsent: Unsent, error: ProviderError) -> None:
+        """Offer the calls again, later or fewer at a time, unless that is hopeless."""
+        calls = unsent.calls
+        can_send_less = unsent.is_too_much and (len(calls) > 1 or (bool(self._out) and error.retryable))
+        self._pause(max(error.retry_after or 0, next(self._pauses)))
+        if can_send_less:
+            refused = sum(call.member.input_tokens for call in calls)
+            self._room = sum(batch.tokens for batch in self._out) + refused / 2
+            return
+        now = trio.current_time()
+        hopeless: list[Call] = []
+        for call in calls:
+            call.refused_since = min(call.refused_since, now)
+            patience = call.patience if self._is_reachable else min(call.patience, NEVER_REACHED)
+            if not error.retryable or now - call.refused_since >= patience:
+                hopeless.append(call)
+        if len(hopeless) < len(calls):
+            warn("batch.delayed", error=str(error))
+        kind = "outage" if error.kind in ("transient", "throttled") else error.kind
+        failure = Failed(f"no batch could be submitted: {error}", kind, False, error.status)
+        async with self._sending:
+            try:
+                await self._end(hopeless, failure)
+            except CrecheError as trouble:  # They are still held, and will be refused again.
+                warn("batch.delayed", error=str(trouble))
+
+
+def _may_wait_for(call: Call, info: SessionInfo | None) -> bool:
+    if info is None or info.status == "cancelled":
+        return False
+    return info.status != "waiting" or any(wait.name == call.member.wait for wait in info.waits)
