@@ -247,6 +247,7 @@ class _Run:
             max_tokens=spending.budget.tokens,
             max_cost=spending.budget.cost,
             statistics=fleet,
+            batches=fleet.batches if fleet else (),
             latest=tuple((problem.id, one_line(problem.text, 300)) for problem in batch.progress.latest),
             notice=self._notice or stopping or batch.problem or "",
         )

@@ -4,7 +4,7 @@ import attrs
 
 from ...agents import Usage
 from ...agents._base import plain
-from .. import Result, Statistics, batch
+from .. import Result, Statistics, VendorBatch, batch
 from ..batch import fields_of as fields_of
 from ._terminal import as_json, one_line
 
@@ -24,6 +24,8 @@ class Snapshot:
     max_tokens: int | None = None
     max_cost: float | None = None
     statistics: Statistics | None = None
+    batches: tuple[VendorBatch, ...] = ()
+    """Those that are out, oldest first."""
     latest: tuple[tuple[str, str], ...] = ()
     """The last few sessions that fell short, each with the reason."""
     notice: str = ""

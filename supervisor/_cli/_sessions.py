@@ -94,6 +94,7 @@ async def top(given: str | None, once: bool, in_json: bool) -> None:
             return read_status(location) or Snapshot(
                 title=without_password(location),
                 counts=await sessions.counts(),
+                batches=tuple(await sessions.batches()),
                 notice="No batch reports here now, so these are the journal's own counts.",
             )
 

@@ -1,6 +1,7 @@
 """An agent and all that supervises it, as AGENT and the flags describe them."""
 
 import contextlib
+import datetime
 import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Summarize
 from ..batch import Spending
 from ._agent_file import Hook, agent_at, check_rules, hook_at, read_agent_file
 
+_LONGEST_DEADLINE = 10**9  # Seconds. A date cannot be as far off as a number can.
 _BUDGET = re.compile(r"\$?(\d+\.?\d*|\.\d+)|(\d+\.?\d*) ?([km]?) ?(?:tokens?)?", re.IGNORECASE)
 
 
@@ -37,6 +39,19 @@ class Setup:
         """For `open_supervisor`."""
         names = ("limits", "retry", "permission", "review", "compact", "rate_limits", "budget")
         return {name: getattr(self, name) for name in names}
+
+    def batched(self, stragglers: int | None, seconds: int | None) -> "Setup":
+        """With its model's calls sent in vendor batches, for at most `seconds`. Raises `ConfigError`."""
+        from ...agents import Batched
+
+        model = self.agent.model
+        model = model if isinstance(model, Batched) else Batched(model)
+        if stragglers:
+            model = attrs.evolve(model, stragglers=stragglers)
+        if seconds:
+            wait = datetime.timedelta(seconds=min(seconds, _LONGEST_DEADLINE))
+            model = attrs.evolve(model, deadline=datetime.datetime.now(datetime.UTC) + wait)
+        return attrs.evolve(self, agent=attrs.evolve(self.agent, model=model))
 
     def check_models(self) -> None:
         """Raises `ConfigError` if a model has no key, or no price under a cap on money."""

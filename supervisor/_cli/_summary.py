@@ -9,7 +9,7 @@ from ._journals import journal_flag
 from ._process import COMPLETED, FELL_SHORT, INTERRUPTED, WAITING
 from ._progress import Snapshot
 from ._terminal import command, one_line, plural
-from ._view import duration, money, spent
+from ._view import batches_out, duration, money, spent
 
 _NO_PRICE = "For money, add --price, or the built-in prices: pip install 'creche[prices]'."
 
@@ -38,6 +38,8 @@ def report(
             yield f"  {one_line(describe(batch.stopped.error), 500)}"
     elif interrupted and must_resume:
         yield "\nInterrupted. Nothing is lost."
+    if snapshot.batches:
+        yield f"Still at the vendor: {batches_out(snapshot)}. The same command collects the replies."
     steps = list(_next_steps(batch, must_resume))
     if steps:
         yield ""

@@ -11,10 +11,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from .. import GateStatistics
+from .. import GateStatistics, VendorBatch
 from ._progress import Snapshot
-from ._terminal import is_terminal, one_line
+from ._terminal import is_terminal, one_line, plural
 
+_BATCHES_SHOWN = 4
 _COLOURS = {
     "completed": "green",
     "running": "cyan",
@@ -69,7 +70,19 @@ def progress_line(snapshot: Snapshot) -> str:
     if fleet := snapshot.statistics:
         parts.append(f"retries: {fleet.retries:,}" if fleet.retries else "")
         parts += map(_wait_of, fleet.gates[:4])
+    parts.append(batches_out(snapshot))
     return " | ".join(filter(None, parts))
+
+
+def batches_out(snapshot: Snapshot) -> str:
+    if not snapshot.batches:
+        return ""
+    count = len(snapshot.batches)
+    calls = plural(sum(batch.calls for batch in snapshot.batches), "call")
+    age = _age_of(snapshot.batches[0])
+    if count == 1:
+        return f"1 vendor batch of {calls} out for {age}"
+    return f"{count:,} vendor batches of {calls} out, the oldest for {age}"
 
 
 def spent(snapshot: Snapshot) -> str:
@@ -104,8 +117,19 @@ def _lines(snapshot: Snapshot) -> Iterator[tuple[str, Text]]:
             yield "", Text(facts, "bold red" if gate.breaker == "open" else "")
             if wait := _wait_of(gate):
                 yield "", Text(wait, "yellow")
+    for number, batch in enumerate(snapshot.batches[:_BATCHES_SHOWN]):
+        facts = f"{plural(batch.calls, 'call')}, {batch.state}, {_age_of(batch)} old"
+        yield "" if number else "Out", _clipped(f"{facts} ({batch.id})" if batch.id else facts, "")
+        if batch.problem:
+            yield "", _clipped(batch.problem, "yellow")
+    if len(snapshot.batches) > _BATCHES_SHOWN:
+        yield "", Text(f"and {len(snapshot.batches) - _BATCHES_SHOWN:,} more")
     for number, (id, text) in enumerate(reversed(snapshot.latest)):
         yield "" if number else "Latest", _clipped(f"{id} {text}", "red")
+
+
+def _age_of(batch: VendorBatch) -> str:
+    return duration(max(0, time.time() - batch.since))
 
 
 def _wait_of(gate: GateStatistics) -> str:

@@ -15,7 +15,7 @@ import attrs
 import trio
 
 from ...agents import Agent, ConfigError
-from ...agents._agent import fingerprint_of
+from ...agents._agent import fingerprint_of, is_batched
 from ...agents._base import Hook, call_hook, check_number, open_plain_nursery
 from .. import Budget, Job, Result, Sessions, Supervisor, events, open_sessions, open_supervisor
 from .._errors import NoJournal
@@ -127,8 +127,9 @@ class Batch:
 
     def on_event(self, event: events.Event) -> None:
         """For the supervisor's `on_event`, so that a row which waits, and then goes on, gets its new line."""
-        if isinstance(event, events.RunEnded) and (index := event.result.index) is not None:  # noqa: SIM102
-            if event.result.status == "waiting" or index in self._parked:
+        if isinstance(event, events.RunEnded) and (index := event.result.index) is not None:
+            is_parked = event.result.status == "waiting" and event.result.reason != "batch"
+            if is_parked or index in self._parked:
                 self._parked.add(index)
                 self._take(event.result)
 
@@ -223,7 +224,7 @@ async def open_batch(
         agent=agent,
         fingerprint=fingerprint_of(agent) if compare_agent else None,
         progress=Progress(len(rows), picked.count(1)),
-        spending=Spending(budget or Budget()),
+        spending=Spending(budget or Budget(), is_batched=is_batched(agent.model)),
         sample=None if sample is None else Sample(),
         rerun=rerun,
         redo=_checked_redo(redo, rows),

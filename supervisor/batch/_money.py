@@ -19,17 +19,19 @@ _Z_95 = 1.96
 class Spending:
     """What all the attempts at the input's rows have spent, their subagents included."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, *, is_batched: bool = False) -> None:
         self.budget = budget
+        self.is_batched = is_batched
         self.usage = Usage()
         self.cost = 0.0
         self.has_unpriced = False
         """Whether `cost` leaves out a model that has no price."""
         self._prices = Prices(budget.prices)
-        self._has_one_price = list(budget.prices) == ["*"]
+        # Only the record knows which of a batched row's calls went by the ordinary route.
+        self._has_one_price = list(budget.prices) == ["*"] and not is_batched
 
     def price(self, model: str, usage: Usage) -> float | None:
-        return self._prices.cost(model, usage)
+        return self._prices.cost(model, usage, batch=self.is_batched)
 
     def cost_of(self, spender: SessionInfo | Result) -> float | None:
         """As recorded. Today's price stands in where there was none, or if one price is given for all."""

@@ -98,7 +98,7 @@ class FirstRows:
 
 def has_ended(result: Result) -> bool:
     """Whether the journal holds this as the end of the row's run, which earns it a line."""
-    return result.reason not in ("suspended", "journal", "temporal")
+    return result.reason not in ("suspended", "journal", "temporal", "batch")
 
 
 def is_final(result: Result) -> bool:

@@ -49,6 +49,11 @@ _prompt_file_option = click.option("--prompt-file", metavar="FILE", help="Take -
 @click.option("--redo", multiple=True, metavar="ROWS", help="Run rows afresh: stale, failed, all, or an id.")
 @click.option("--yes", "-y", is_flag=True, help="Redo even where that may repeat side effects.")
 @click.option("--print", "prints", is_flag=True, help="Print each prompt and its answer.")
+@click.option(
+    "--vendor-batch", is_flag=True, help="Use the vendor's Batch API: half price, and may take days."
+)
+@click.option("--stragglers", type=count, metavar="N", help="Send the last N calls at the full price.")
+@click.option("--batch-deadline", type=count, metavar="SECONDS", help="After this long, send all calls so.")
 @agent_options
 @temporal_options
 @log_option
@@ -73,16 +78,32 @@ def batch(agent: str, input: str, **flags: Any) -> int:
     reading: dict[str, Any] = {name: flags.pop(name) for name in _READING}
     reading["prompt"] = _template(flags)
     cluster = {name: flags.pop(name) for name in ("temporal", "namespace", "task_queue", "tls")}
+    is_on_cluster = any(value is not None for value in cluster.values())
+    batching = _batching(flags, is_on_cluster=is_on_cluster)
     prepare_process(log_json=options.log_json)
-    if any(value is not None for value in cluster.values()):
+    if is_on_cluster:
         from .._worker import batch_on_cluster
 
         setup, opener = batch_on_cluster(agent, options, flags, cluster)
     else:
         setup = load_setup(agent, **flags)
+        if batching is not None:
+            setup = setup.batched(**batching)
         setup.check_models()
         opener = open_here
     return run_async(run_file, setup, input, reading, options, opener)
+
+
+def _batching(flags: dict[str, Any], *, is_on_cluster: bool) -> dict[str, Any] | None:
+    """Take the flags for vendor batches. `None` if none is wanted."""
+    given = {"stragglers": flags.pop("stragglers"), "seconds": flags.pop("batch_deadline")}
+    if not flags.pop("vendor_batch"):
+        if any(given.values()):
+            raise click.UsageError("--stragglers and --batch-deadline need --vendor-batch")
+        return None
+    if is_on_cluster:
+        raise click.UsageError("a cluster's workers have the agent, so wrap its model in Batched there")
+    return given
 
 
 def _grading_options(command: _F) -> _F:
