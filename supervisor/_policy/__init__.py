@@ -64,11 +64,12 @@ from ._retry import (
 )
 from ._review import BLOCKED_TEXT, Review, ReviewHook, Revise, Rewrite, Screened, judge, screen
 from ._spending import Budget, Price, RateLimit, for_model
-from ._trim import shorten, size, size_of_tools, trim
+from ._trim import BYTES_PER_TOKEN, shorten, size, size_of_tools, trim
 
 __all__ = [
     "AGENT_OPTIONS",
     "BLOCKED_TEXT",
+    "BYTES_PER_TOKEN",
     "EVERYTHING",
     "JOB_OPTIONS",
     "NEVER_REACHED",

@@ -23,12 +23,14 @@ from ...agents._base import dumps
 from ...agents._core import NO_USAGE
 from ...agents.providers._batches import Answer, Batched, Progress, api_of
 from .._capacity import Ledger, Rank, Reservation
+from .._errors import JournalError
 from .._journal import Journal
 from .._log import warn
 from .._sessions import Register, StoredBatch, change_register
 from .._time import wall_time
 from . import pace
 from ._calls import Again, Answered, Call, Failed, Member, Outcome, tell
+from ._reserving import Reserver
 
 _T = TypeVar("_T")
 
@@ -105,12 +107,11 @@ class Courier:
 
     async def load(self) -> None:
         """Get ready to take up a batch that is out. What it will cost is set aside, as far as it fits."""
-        ledger = self._books.ledger
         self._members = await self._insist(lambda: read_members(self._books.journal, self._nonce))
-        for number, member in enumerate(self._members if ledger.has_cap else ()):
-            rank = Rank(0, member.group, 0)
-            reservation = ledger.reserve_nowait(rank, self.batch.model, member.likely, batch=True)
-            self._reservations[number] = reservation or []
+        reserver = Reserver(self._books.ledger, self.batch.model)
+        with contextlib.suppress(JournalError):  # The batch is out whether or not it fits.
+            for at, member in enumerate(self._members):
+                self._reservations[at] = await reserver.reserve(Rank(0, member.group, 0), member.likely) or []
 
     async def run(self) -> Unsent | None:
         """If it is cancelled, the batch stays in the register."""

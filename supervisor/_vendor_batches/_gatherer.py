@@ -3,7 +3,7 @@
 import collections
 import math
 import secrets
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import trio
 from msgspec import Struct, field
@@ -18,8 +18,9 @@ from .._record import SessionInfo
 from .._sessions import StoredBatch
 from .._time import wall_time
 from . import pace
-from ._calls import Again, Call, Direct, Failed, Outcome, account_of, route_of, tell
+from ._calls import Again, Call, Direct, Failed, Member, Outcome, account_of, route_of, tell
 from ._courier import Books, Courier, Replies, Unsent
+from ._reserving import Reserver
 
 _GROWTH = 1.25  # Of the room that is believed in, for each batch that the vendor runs.
 _MARGIN = 1.25  # Over the mean of past replies, for what the next will hold.
@@ -167,20 +168,24 @@ class Gatherer:
 
     async def _load(self) -> _Load:
         """Take as many held calls, oldest first, as fit in one batch, in the queue and in the budget."""
-        load = _Load()
-        passed_over: list[Call] = []
-        blocked_groups: set[Hashable] = set()
+        ledger = self._books.ledger
+        reserver = Reserver(ledger, self.api.endpoint.info.name)
         tokens_free = self._tokens_free
-        while self._held and self._fits(self._held[0], load, tokens_free):
-            call = self._held.popleft()
-            reservation = None if call.rank.group in blocked_groups else self._reserve(call)
-            if reservation is None:
-                blocked_groups.add(call.rank.group)
-                passed_over.append(call)
-            else:
-                load.add(call, reservation)
-        self._held.extendleft(reversed(passed_over))
-        return await self._without_unwanted(load)
+        load = _Load()
+        try:
+            for call in list(self._held):
+                if not self._fits(call, load, tokens_free):
+                    break
+                reservation = await reserver.reserve(call.rank, self._likely_usage(call.member))
+                if reservation is not None:
+                    load.add(call, reservation)
+            wanted = await self._without_unwanted(load)
+        except BaseException:
+            for reservation in load.reservations:
+                ledger.release(reservation)
+            raise
+        self._let_go(load.calls)
+        return wanted
 
     def _fits(self, call: Call, load: _Load, tokens_free: float) -> bool:
         """A call that is too large by itself goes alone, for the vendor to judge."""
@@ -189,39 +194,33 @@ class Gatherer:
         size = load.bytes + call.size + self.api.LINE_OVERHEAD
         return not load.calls or (len(load.calls) < self._max_calls and size <= self.api.max_bytes)
 
-    def _reserve(self, call: Call) -> Reservation | None:
-        ledger = self._books.ledger
-        if not ledger.has_cap:
-            return []
-        member = call.member
-        likely = member.likely
-        if last := self._last_replies:
-            usual_output = math.ceil(_MARGIN * last.usage.output_tokens / last.count)
-            member.output_tokens = min(member.output_tokens, usual_output)
-            input_tokens = member.input_tokens * last.usage.input_tokens / last.guessed_input
-            likely = Usage(math.ceil(input_tokens), member.output_tokens)
-        return ledger.reserve_nowait(call.rank, self.api.endpoint.info.name, likely, batch=True)
+    def _likely_usage(self, member: Member) -> Usage:
+        """By the last batch's replies. The member is given the guess of its output, for a later process."""
+        last = self._last_replies
+        if last is None:
+            return member.likely
+        usual_output = math.ceil(_MARGIN * last.usage.output_tokens / last.count)
+        member.output_tokens = min(member.output_tokens, usual_output)
+        input_tokens = member.input_tokens * last.usage.input_tokens / last.guessed_input
+        return Usage(math.ceil(input_tokens), member.output_tokens)
 
     async def _without_unwanted(self, load: _Load) -> _Load:
         """Less the calls whose sessions were cancelled or forgotten while they were held."""
-        ledger = self._books.ledger
         ids = [call.member.session_id for call in load.calls]
         infos: list[SessionInfo | None] = []
-        try:
-            for start in range(0, len(ids), _PAGE):
-                infos += await self._books.journal.infos(ids[start : start + _PAGE])
-        except BaseException:
-            self._held.extendleft(reversed(load.calls))
-            for reservation in load.reservations:
-                ledger.release(reservation)
-            raise
+        for start in range(0, len(ids), _PAGE):
+            infos += await self._books.journal.infos(ids[start : start + _PAGE])
         wanted = _Load()
         for call, reservation, info in zip(load.calls, load.reservations, infos, strict=True):
             if _may_wait_for(call, info):
                 wanted.add(call, reservation)
             else:
-                ledger.release(reservation)
+                self._books.ledger.release(reservation)
         return wanted
+
+    def _let_go(self, calls: Sequence[Call]) -> None:
+        gone = set(calls)
+        self._held = collections.deque(call for call in self._held if call not in gone)
 
     async def _end(self, calls: Sequence[Call], outcome: Outcome) -> None:
         """Signal some of the held calls, and only then let go of them."""
@@ -229,8 +228,7 @@ class Gatherer:
             await tell(
                 self._books.journal, self._books.batcher_id, ((call.member, outcome) for call in calls)
             )
-            ended = set(calls)
-            self._held = collections.deque(call for call in self._held if call not in ended)
+            self._let_go(calls)
 
     # Batches that are out.
 

@@ -11,6 +11,7 @@ TICK = 0.25
 """Between two looks at whether a batch should go."""
 WHEN_BLOCKED = 2.0
 """Between two, when calls wait for the budget or for room in the vendor's queue."""
+FOR_A_SHARED_BUDGET = 2.0
 PATROL = 5.0
 """Between two looks for batchers that have died."""
 FIRST_PAUSE = 1.0

@@ -237,12 +237,29 @@ async def test_callers_in_two_supervisors_share_one_batch_and_each_gets_the_resu
     assert (rig.bought_twice, len(rig.notes)) == ([], 5)
 
 
-async def test_a_budget_holds_back_the_calls_that_it_cannot_pay_for(rig):
-    async with open_supervisor(budget=Budget(tokens=1000)) as supervisor:
+@pytest.mark.parametrize("name", [None, "shared"])
+async def test_a_budget_holds_back_the_calls_that_it_cannot_pay_for(rig, name, tmp_path):
+    async with open_supervisor(budget=Budget(tokens=1000, name=name), journal=tmp_path / "j") as supervisor:
         results = await rig.map(supervisor, rig.agent(max_tokens=200), rig.jobs(30))
         spent = supervisor.statistics().usage.total_tokens
     assert {each.reason for each in results.values()} == {None, "budget"}
     assert 1000 <= spent < 1000 + 107  # One call's worth.
+
+
+async def test_a_named_budget_with_room_does_not_split_a_batch_and_counts_it_once(rig, tmp_path):
+    def opened(tokens):
+        return open_supervisor(budget=Budget(tokens=tokens, name="all"), journal=tmp_path / "j")
+
+    agent = rig.agent(max_tokens=100)
+    async with opened(10_000) as supervisor:
+        for job in rig.jobs(20):
+            await supervisor.spawn(agent, job.input, id=job.id)
+    async with opened(10_000) as supervisor:
+        results = await rig.map(supervisor, agent, rig.jobs(20))
+    assert rig.vendor.sizes == [20]
+    async with opened(sum(each.usage.total_tokens for each in results.values()) + 1) as supervisor:
+        reasons = [(await supervisor.run(agent, f"job={job} steps=0")).reason for job in "ab"]
+    assert reasons == [None, "budget"]
 
 
 async def test_a_group_that_has_spent_its_budget_does_not_hold_up_another(rig):
