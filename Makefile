@@ -7,7 +7,7 @@ CREATE = "$(CONDA)" create --yes --quiet --override-channels --channel conda-for
 NEED_CONDA = test -n "$(CONDA)" || \
 	{ echo "This needs programs from conda-forge. Install micromamba, mamba or conda, or name one: make $(MAKECMDGOALS) CONDA=PATH" >&2; exit 1; }
 
-.PHONY: demo test test-servers test-packaging bench check format
+.PHONY: demo test test-servers test-packaging bench docs check format
 
 # Six tasks through a tiny model on this CPU. The first run downloads it.
 demo: .venv-demo/.installed
@@ -29,6 +29,11 @@ test-packaging: .pythons/3.11/.installed .pythons/3.13/.installed .venv/.install
 # Speed, memory and survival, beside four other frameworks. ARGS=--help lists the parts and options.
 bench: .venv/.installed $(CRECHE_PEERS)/.installed
 	CRECHE_PEERS="$(CRECHE_PEERS)" $(BIN)/python tests/benchmarks/run.py $(ARGS)
+
+# The manual, as a site. A broken link fails it.
+docs: .venv/.installed
+	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning --builder html docs build/docs
+	@echo "Open build/docs/index.html"
 
 check: .venv/.installed
 	$(BIN)/ruff check .

@@ -9,38 +9,64 @@ from pathlib import Path
 import pytest
 import trio
 
+from run_page import blocks_of
 from support import http, serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+FRAGMENTS_TO_MEND = {"attachments", "clouds", "cluster", "long-conversations", "models"}
 
 
 def python(*arguments, cwd, input=None):
+    """With no keys, so that an example which names a vendor cannot call it."""
+    env = {name: value for name, value in os.environ.items() if not name.endswith(("_KEY", "_TOKEN"))}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, input=input, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=cwd, env=env, input=input, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
+def has_examples(page):
+    return any(block.language in ("python", "py", "console") for block in blocks_of(page))
+
+
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.stem)
+def test_a_pages_examples_run(page, tmp_path):
+    if page.stem in FRAGMENTS_TO_MEND:
+        text = re.sub(r"^```py\n.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+        page = tmp_path / page.name
+        page.write_text(text)
+    python(ROOT / "tests/run_page.py", page, cwd=tmp_path)
+
+
+def test_a_python_file_that_a_page_has_you_save_is_run_later():
+    for page in PAGES:
+        blocks = [block for block in blocks_of(page) if block.language != "sh"]
+        for number, block in enumerate(blocks, 1):
+            if block.file and block.language == "python":
+                later = "".join(each.text for each in blocks[number:])
+                assert block.file in later or f"from {Path(block.file).stem} import" in later
+
+
 @pytest.mark.parametrize(
-    "program",
+    ("text", "complaint"),
     [
-        pytest.param(program, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, program in enumerate(blocks(page, "python"))
+        ("```python\nx = 1\n```\n```py\nassert x == 2, 'not two'\n```\n", "AssertionError: not two"),
+        ("```python\nx = 1\n```\n```python\nassert x == 1\n```\n", "NameError"),
+        ("```python\nprint(1)\n```\nIt prints:\n```text\n2\n```\n", "line 5 should show"),
     ],
+    ids=["a fragment fails", "a program is not whole", "it prints something else"],
 )
-def test_a_program_in_the_manual_runs(program, tmp_path):
+def test_a_wrong_example_is_caught(text, complaint, tmp_path):
+    (tmp_path / "page.md").write_text(text)
+    with pytest.raises(AssertionError, match=complaint):
+        python(ROOT / "tests/run_page.py", "page.md", cwd=tmp_path)
+
+
+async def test_the_readmes_program_takes_a_hosted_model_and_resumes(tmp_path):
+    program = next(block.text for block in blocks_of(PAGES[0]) if block.language == "python")
+    program = re.sub(r"^model = .*", 'model = "anthropic:claude-sonnet-5-5"', program, flags=re.MULTILINE)
     (tmp_path / "program.py").write_text(program)
-    python("program.py", cwd=tmp_path)
-
-
-async def test_the_readmes_program_runs_and_resumes(tmp_path):
-    (tmp_path / "program.py").write_text(blocks(PAGES[0], "py")[0].replace("10_000", "20"))
     reply = {
         "type": "message",
         "content": [{"type": "text", "text": "On its way."}],
