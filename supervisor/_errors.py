@@ -31,7 +31,7 @@ class CannotResume(ConfigError):
 
 
 class SessionBusy(CrecheError):
-    """The session has another runner, in this process or in another."""
+    """The session is already being run, in this process or in another."""
 
 
 class Closed(CrecheError):

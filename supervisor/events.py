@@ -22,6 +22,8 @@ __all__ = [
 
 @attrs.frozen(kw_only=True)
 class Event:
+    """The base of every event."""
+
     session_id: str
 
 
@@ -62,6 +64,8 @@ class ModelCallEnded(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolCallStarted(Event):
+    """A tool is about to run."""
+
     call: ToolCall
     idempotency_key: str
 

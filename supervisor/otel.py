@@ -1,8 +1,7 @@
-"""Spans and metrics by OpenTelemetry's GenAI conventions, made from events. Needs the `otel` extra.
+"""Spans and metrics by OpenTelemetry's GenAI conventions, made from events. Needs the `otel` extra."""
 
-Event hooks are called in the session's own task. So the hook keeps a run's state in that task's
-OpenTelemetry context, and makes each span current: what a tool traces, and a subagent, nest under it.
-"""
+# Event hooks are called in the session's own task. So the hook keeps a run's state in that task's
+# OpenTelemetry context, and makes each span current: what a tool traces, and a subagent, nest under it.
 
 import time
 from collections.abc import Mapping

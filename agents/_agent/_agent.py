@@ -65,6 +65,7 @@ class _Agent:
 
     model: Model = attrs.field(converter=_model)
     name: str = attrs.field(default="agent", kw_only=True)
+    """What the journal, submitted jobs and other agents know it by."""
     instructions: str | Hook[SessionContext, str] = attrs.field(default="", kw_only=True)
     """The system prompt, or a hook that writes it each time a run starts or resumes."""
     tools: tuple[Tool, ...] = attrs.field(default=(), converter=_tools, kw_only=True)
@@ -77,6 +78,7 @@ class _Agent:
     tool_choice: str = attrs.field(default="auto", kw_only=True)
     """`auto`, `any`, `none` or a tool's name. Forcing holds for a run's first call only."""
     fallbacks: tuple[Model, ...] = attrs.field(default=(), converter=as_models, kw_only=True)
+    """Models to use, in order, while `model` is down or refuses a call."""
     extra: Mapping[str, Any] = attrs.field(factory=Object, kw_only=True, repr=False)
     """Raw fields for the request's body. A fallback gets them only if it is from the same vendor."""
 
@@ -135,7 +137,7 @@ class _Agent:
 
 
 class Agent(_Agent, Generic[OutputT]):
-    """A definition that any number of sessions can share.
+    """A model, instructions and tools. It holds no conversation, so any number of sessions can share it.
 
     A model string is checked here. Its key is read from the environment when the agent first runs.
     To type checkers, `Agent(..., output_type=Invoice)` is an `Agent[Invoice]`.

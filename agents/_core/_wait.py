@@ -9,7 +9,7 @@ from .._base import ConfigError, check_type, clean, number
 
 @attrs.frozen
 class Wait:
-    """Return this from a tool to park its session until a signal comes or the time is up.
+    """Return this from a tool to make its session wait until a signal comes or the time is up.
 
     The value of the signal called `name` becomes the call's result. After `timeout` seconds the model
     is told that none came. With no name, it is a timer. `prompt` is a question for a person, and is

@@ -58,7 +58,11 @@ async def open_supervisor(
 ) -> AsyncGenerator[Supervisor]:
     """A supervisor, for the length of the block.
 
-    With `agents`, it answers for their sessions: it runs each one that is submitted, suspended, woken or
+    It runs `max_sessions` at once and queues `max_queued` more; beyond that, callers wait. `journal`, a
+    path or a `postgresql://` URL, keeps sessions across restarts. `limits` bounds each run, and `budget`
+    all of them together. `retry`, `permission`, `review`, `shape` and `on_event` are hooks.
+
+    With `agents`, it runs their sessions by itself: each one that is submitted, suspended, woken or
     done waiting. `deps` then makes a session's live objects from its `SessionInfo`.
 
     Leaving the block waits for running sessions. An exception or a cancellation suspends them instead,

@@ -25,7 +25,7 @@ _CLOSING_CHECK = 5
 
 
 class Session(Generic[OutputT]):
-    """A conversation and its mailbox. It holds a task only while it runs."""
+    """One conversation, from `spawn` or `create`. It holds a task only while it runs."""
 
     def __init__(self, fleet: Fleet, state: SessionState, config: RunConfig) -> None:
         self._fleet = fleet

@@ -14,13 +14,15 @@ from ._fleet import Fleet
 
 @attrs.frozen(kw_only=True)
 class GateStatistics:
+    """How things stand in the queue for one model."""
+
     model: str
     rate: float | None
     """The requests a second that it lets through, or `None` while it sets no pace."""
     queued: int
     in_flight: int
     breaker: str
-    """`closed` or `open`."""
+    """`open` while the model seems to be down, and otherwise `closed`."""
     waiting_for: str | None = None
     """Why calls are held, as words that follow "waiting for". `None` while none is."""
     resumes_in: float | None = None
@@ -35,7 +37,7 @@ class Statistics:
     running: int
     """Subagents and sessions at a gate included."""
     waiting: int
-    """Parked for approval."""
+    """Those that it will go on with, once an approval, a signal, a timer or a vendor's batch has come."""
     completed: int
     limited: int
     failed: int

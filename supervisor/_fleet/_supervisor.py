@@ -54,7 +54,10 @@ class _FleetHost(Host):
 
 
 class Supervisor:
-    """Made by `open_supervisor`. A run's failure is a value; only a mistake in the call itself raises."""
+    """Runs sessions. `open_supervisor` makes one.
+
+    A run that fails gives a `Result` that says so. Only a mistake in the call itself raises.
+    """
 
     def __init__(self, fleet: Fleet, defaults: Defaults, *, has_deps: bool = False) -> None:
         self._fleet = fleet
@@ -97,7 +100,7 @@ class Supervisor:
     async def create(
         self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
     ) -> Session[OutputT]:
-        """An idle session, reattached if its `id` is known. Run options given here hold for all its runs."""
+        """A new idle session, or the one with this `id`. Run options given here hold for all its runs."""
         job = Job(input, **options)
         config = self._config(agent, job.options)
         state = session_for(job.options)

@@ -26,7 +26,7 @@ class Limits:
     tool_timeout: float | None = attrs.field(default=120, validator=_AMOUNT)
     """One attempt at a call to a tool that sets no timeout of its own."""
     run_timeout: float | None = attrs.field(default=3600, validator=_AMOUNT)
-    """The whole run, but for its waits in the queue, at the gate and for permission."""
+    """The whole run, but for its waits in the queue, at the gate, and for people, signals and timers."""
     max_restarts: int = attrs.field(default=3, validator=number(whole=True, zero=True, optional=False))
     """Crashes in a row, with no progress between them."""
     max_total_tokens: int | None = attrs.field(default=None, validator=_COUNT)

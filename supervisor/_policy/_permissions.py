@@ -41,7 +41,7 @@ class Deny:
 
 @attrs.frozen
 class Ask:
-    """Park the session until a person decides. They read `reason`."""
+    """Make the session wait until a person decides. They read `reason`."""
 
     reason: str = attrs.field(default="", converter=_reason)
     expires: float | None = attrs.field(default=None, validator=number())

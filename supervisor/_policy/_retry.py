@@ -27,12 +27,14 @@ class Failure:
 
 @attrs.frozen
 class Retry:
+    """A retry hook's answer: make the call again, `after` this many seconds."""
+
     after: float = attrs.field(default=0, validator=_SECONDS)
 
 
 @attrs.frozen
 class GiveUp:
-    pass
+    """A retry hook's answer: do not make the call again."""
 
 
 RetryHook = Hook[Failure, Retry | GiveUp]

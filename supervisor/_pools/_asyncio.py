@@ -190,7 +190,7 @@ class AsyncioPool(SupervisorHandle):
     async def create(
         self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
     ) -> AsyncioSession[OutputT]:
-        """An idle session, reattached if its `id` is known. Run options given here hold for all its runs."""
+        """A new idle session, or the one with this `id`. Run options given here hold for all its runs."""
         return AsyncioSession(
             self._bridge, await _wait(*bind(self, Supervisor.create, agent, input, **options))
         )

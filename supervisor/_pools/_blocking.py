@@ -179,7 +179,7 @@ class Pool(SupervisorHandle):
     def create(
         self, agent: Agent[OutputT], input: Input | None = None, **options: Unpack[JobOptions]
     ) -> PoolSession[OutputT]:
-        """An idle session, reattached if its `id` is known. Run options given here hold for all its runs."""
+        """A new idle session, or the one with this `id`. Run options given here hold for all its runs."""
         return PoolSession(self._bridge, _wait(*bind(self, Supervisor.create, agent, input, **options)))
 
     def submit(

@@ -52,7 +52,9 @@ class _Result(_Holder):
     reason: str | None = None
     """Why it did not complete: a limit's name, a kind of failure or of wait, `cancelled` or `suspended`."""
     output: Any = None
+    """The answer of a completed run: its text, or an object of the agent's `output_type`."""
     iterations: int = 0
+    """The model's replies."""
     tool_calls: int = 0
     usage: Usage = NO_USAGE
     cost: float | None = None

@@ -37,7 +37,7 @@ class Entry:
 
     session_id: str
     number: int | None
-    """Its place in the record, from 0. `None` for mail, a signal or an answer that no runner has taken."""
+    """Its position in the record, from 0. `None` for mail, a signal or an answer that is not yet read."""
     at: float | None
     """Seconds since 1970. `None` for an entry from a journal of format 1."""
     kind: str

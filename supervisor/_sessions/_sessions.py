@@ -70,7 +70,7 @@ _RUNNER_CHECK = 0.5  # Seconds between looks at whether the runner of a session 
 
 
 class Sessions:
-    """Made by `open_sessions`, or found at `supervisor.sessions`.
+    """Reads and steers sessions by their ids. Made by `open_sessions`, or found at `supervisor.sessions`.
 
     A method that is given an id which the journal does not know raises `UnknownSession`, unless it says
     otherwise. One that changes a session returns once the change is recorded; on an error, nothing is.
