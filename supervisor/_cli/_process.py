@@ -29,6 +29,11 @@ def prepare_process(*, log_json: bool) -> None:
                 break
     gc.freeze()  # What is imported stays, so no collection need look at it.
     gc.set_threshold(20_000)
+    log_to_stderr(log_json=log_json)
+
+
+def log_to_stderr(*, log_json: bool = False) -> None:
+    """Left to itself, structlog would write among what a command prints."""
     steps = [
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,

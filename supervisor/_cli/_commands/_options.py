@@ -12,8 +12,13 @@ _T = TypeVar("_T")
 
 
 def run_async(function: Callable[..., Awaitable[_T]], *arguments: object) -> _T:
+    import structlog
     import trio
 
+    from .._process import log_to_stderr
+
+    if not structlog.is_configured():
+        log_to_stderr()
     return trio.run(function, *arguments)
 
 

@@ -82,7 +82,7 @@ async def linger(journal):
 
 
 async def fill(journal, room):
-    """Charge again and again, with only `room` more bytes for the journal."""
+    """Charge again and again, while no file may outgrow the empty journal by more than `room` bytes."""
 
     async def charge(number: int) -> str:
         report(charged=number)
@@ -90,7 +90,7 @@ async def fill(journal, room):
 
     script = [Message("assistant", "y" * 5000, tool_calls=[call("charge", number=n)]) for n in range(10)]
     async with open_supervisor(journal=journal) as supervisor:
-        limit = os.stat(f"{journal}-wal").st_size + int(room)  # noqa: PTH116
+        limit = os.stat(journal).st_size + int(room)  # noqa: PTH116
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
         result = await supervisor.run(Agent(ScriptedModel(script), tools=[charge]), "Pay", id="order")
         report(status=result.status, reason=result.reason, error=str(result.error))

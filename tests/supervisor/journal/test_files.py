@@ -5,6 +5,8 @@ import random
 import re
 import shutil
 import sqlite3
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -51,6 +53,15 @@ async def test_a_copy_without_its_log_is_warned_of_and_a_whole_one_is_not(
     assert await warnings_on_opening(torn) == ["journal.log_missing"]
     assert await warnings_on_opening(whole) == await warnings_on_opening(journal) == []
     assert await warnings_on_opening(shutil.copy(journal, closed)) == []
+
+
+@only_sqlite
+def test_a_command_warns_of_a_missing_log_apart_from_what_it_prints(journal, start_opener, tmp_path):
+    start_opener("submit_and_die", journal).process.wait()
+    words = ["ls", "--json", "--journal", shutil.copy(journal, tmp_path / "torn.db")]
+    done = subprocess.run([Path(sys.executable).with_name("creche"), *words], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "-wal file is missing" in done.stderr
 
 
 async def secrets_in(folder):
