@@ -89,7 +89,7 @@ def agent_at(reference: str, folder: Path) -> Agent:
     found = resolve(f"{reference}:agent" if reference.endswith(".py") else reference, folder)
     if not isinstance(found, Agent):
         raise ConfigError(f"{reference} must be an Agent, not {type(found).__name__}")
-    return found
+    return cast("Agent", found)
 
 
 def hook_at(reference: str, folder: Path, kind: str = "permission") -> Any:
