@@ -149,10 +149,10 @@ async def test_an_agent_uses_the_toolbox(root):
 
 
 PRIVATE = """
-    prod.env env.production .env.local .env-prod .pgpass credentials.json Credentials.JSON credentials secrets.yaml
+    prod.env env.production .env.local .env-prod .pgpass credentials.json Credentials.JSON credentials
     client_secret_1.json service-account.json db_password.txt api_key.txt token.json .htpasswd .my.cnf
     terraform.tfstate prod.tfvars store.p12 id_rsa_work prod.env.bak .kube/config .docker/config.json
-    secrets/db .streamlit/secrets.toml
+    secrets.yaml secrets/db .streamlit/secrets.toml
 """
 ORDINARY = """
     environment.py env.py secrets.py credentials.go test_password.py tokens.py tokenizer.json secretary.txt

@@ -73,7 +73,7 @@ def test_the_loop_from_a_workbook_to_a_score(creche, model):
     assert header[:5] == ("Ticket", "Subject", "Body", "Team", "output.team")
     row = dict(zip(header, first, strict=True))
     assert (row["Ticket"], row["output.team"], row["stale"]) == ("001", "delivery", False)
-    assert (row["model"], row["cost"]) == ("openai-chat:gpt-4.1-mini", pytest.approx(12e-6))
+    assert (row["model"], row["cost"]) == ("openai-chat:gpt-6-luna", pytest.approx(12e-6))
     creche("score", "results.xlsx", "--judge", "judge.toml")
     assert len(model.requests) == 36
 
