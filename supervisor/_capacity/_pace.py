@@ -131,8 +131,11 @@ class Pace(Struct):
             return
         self._falls += 1
         self._balance += 2 * self._accepted - self._sent
-        if self._falls >= 4 and self.rate < self._peak / 3 and self._balance > 0:
+        is_mostly_accepted = self.rate < self._peak / 3 and self._balance > 0
+        has_collapsed = self.rate < self._peak / 100
+        if self._falls >= 4 and (is_mostly_accepted or has_collapsed):
             self.rate = self._peak
+            self._peak /= 3  # If the limit is real after all, such trials die out.
             self._growth = 1
             self._falls = 0
             self._tolerated = _NOISY
