@@ -7,20 +7,33 @@ CREATE = "$(CONDA)" create --yes --quiet --override-channels --channel conda-for
 NEED_CONDA = test -n "$(CONDA)" || \
 	{ echo "This needs programs from conda-forge. Install micromamba, mamba or conda, or name one: make $(MAKECMDGOALS) CONDA=PATH" >&2; exit 1; }
 
-.PHONY: demo test test-servers test-packaging bench docs check format
+.PHONY: demo console test test-browser test-servers test-packaging bench docs check format
 
 # Six tasks through a tiny model on this CPU. The first run downloads it.
 demo: .venv-demo/.installed
 	@rm -rf .demo && mkdir .demo
 	.venv-demo/bin/creche batch docs/examples/demo.py:agent docs/examples/tasks.jsonl -o .demo/results.jsonl --print
 
-# The tests that need no model, no server program and no other Python.
+# The console, on a small live fleet that needs no key. Ctrl-C ends it.
+console: .venv-console/.installed
+	.venv-console/bin/python docs/examples/helpdesk/run.py --open $(ARGS)
+
+# The tests that need no model, no server program, no browser and no other Python.
 test: .venv/.installed
 	$(BIN)/pytest
 
 # The rest, against the local model, llama.cpp, Ollama, PostgreSQL and Temporal.
 test-servers: .servers/.installed .servers/postgres/bin/postgres .venv/.installed
 	CRECHE_SERVERS="$(CURDIR)/.servers" $(BIN)/pytest -m servers
+
+# The console in Chromium: that in CRECHE_BROWSER, or on the PATH. With neither, root gets Debian's if it
+# has apt, and anyone else Playwright's.
+test-browser: .venv/.installed
+	@if [ -n "$$CRECHE_BROWSER" ] || command -v chromium || command -v chromium-browser || command -v google-chrome; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core; \
+	else $(BIN)/playwright install chromium; fi >/dev/null
+	$(BIN)/pytest -m browser tests/supervisor/console
 
 # The wheel, the sdist and a git URL, each installed in a fresh venv and run there.
 test-packaging: .pythons/3.11/.installed .pythons/3.13/.installed .venv/.installed
@@ -46,7 +59,8 @@ format: .venv/.installed
 
 .venv/.installed: EXTRA := dev
 .venv-demo/.installed: EXTRA := local
-.venv/.installed .venv-demo/.installed: pyproject.toml
+.venv-console/.installed: EXTRA := web
+.venv/.installed .venv-demo/.installed .venv-console/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "creche needs Python 3.11 or later. Name yours, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(@D)

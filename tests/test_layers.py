@@ -39,7 +39,9 @@ SUPERVISOR = {
     "cluster": {PUBLIC, "_policy", "_sessions", "_fleet"},
     "otel": {PUBLIC},
     "batch": {PUBLIC, "_policy", "_rows"},
-    "_cli": {PUBLIC},
+    "_console": {PUBLIC},
+    "console": {"_console"},
+    "_cli": {PUBLIC, "_console"},
 } | {name: set() for name in EVERYWHERE}
 """What each may import, besides `agents` and the three modules that are for everyone."""
 

@@ -54,6 +54,13 @@ async def watch_signals(
             on_signal(signal.Signals(number))
 
 
+def teller(*, log_json: bool) -> Callable[[str, str], None]:
+    """A function with which a service says what it is doing: an event's name, and a sentence."""
+    if log_json:
+        return lambda event, text: structlog.get_logger("creche").info(event, text=text)
+    return lambda _event, text: say(text)
+
+
 def _write_json(_logger: object, _method: str, fields: MutableMapping[str, Any]) -> NoReturn:
     say(as_json(fields))
     raise structlog.DropEvent

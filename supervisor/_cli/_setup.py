@@ -88,6 +88,16 @@ class Setup:
             yield whole.agent
 
 
+def shared_options(setups: Sequence[Setup], remedy: str) -> dict[str, Any]:
+    """Those of one supervisor for several agents. Raises `ConfigError` if their files disagree."""
+    if any(setup.options != setups[0].options for setup in setups):
+        raise ConfigError(
+            "agents in one process share their limits, retry, hooks, compaction, rate limits and budget, "
+            f"and these files differ; {remedy}"
+        )
+    return setups[0].options
+
+
 def load_setup(
     source: str | None,
     *,

@@ -17,29 +17,19 @@ from .. import Budget, Job
 from ..batch import Runner
 from ..cluster import Cluster, check_url, open_cluster, open_worker
 from ._batch import BatchOptions, OnEvent, Opener
-from ._process import COMPLETED, watch_signals
-from ._setup import Setup, load_setup
-from ._terminal import say
+from ._process import COMPLETED, teller, watch_signals
+from ._setup import Setup, load_setup, shared_options
 
 _CROSSING = ("model", "instructions", "temperature", "max_tokens", "reasoning", "max_iterations")
 
 
 async def run_worker(setups: Sequence[Setup], *, log_json: bool, **options: Any) -> int:
     """Work until a signal comes. The first hands sessions over between steps, and the second at once."""
-    if any(setup.options != setups[0].options for setup in setups):
-        raise ConfigError(
-            "a worker's agents share their limits, retry, hooks, compaction, rate limits and budget, and "
-            "these files differ; run each in a worker of its own, with its own --task-queue"
-        )
+    shared = shared_options(setups, "run each in a worker of its own, with its own --task-queue")
     logging.getLogger("temporalio").addHandler(_TemporalLog())
+    tell = teller(log_json=log_json)
     stopping = trio.Event()
     hurry = trio.CancelScope()
-
-    def tell(event: str, text: str) -> None:
-        if log_json:
-            structlog.get_logger("creche").info(event, text=text)
-        else:
-            say(text)
 
     def on_signal(_number: signal.Signals) -> None:
         if stopping.is_set():
@@ -51,7 +41,7 @@ async def run_worker(setups: Sequence[Setup], *, log_json: bool, **options: Any)
         with hurry:
             async with contextlib.AsyncExitStack() as stack:
                 agents = [await stack.enter_async_context(setup.open_agent()) for setup in setups]
-                await stack.enter_async_context(open_worker(agents, **setups[0].options, **options))
+                await stack.enter_async_context(open_worker(agents, **shared, **options))
                 tell("worker.started", f"Taking sessions for: {', '.join(agent.name for agent in agents)}")
                 await stopping.wait()
                 tell("worker.stopping", "Handing sessions over as their steps end. Signal again to stop now.")

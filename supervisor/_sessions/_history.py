@@ -72,7 +72,7 @@ def entry_of(session_id: str, line: Line) -> Entry:
     return Entry(
         session_id=session_id,
         number=line.number,
-        at=line.at,
+        at=fields.get("at") or line.at,  # Its own is the one that `since` and `decide` give.
         kind=str(line.entry.__struct_config__.tag),
         messages=(single,) if single else (*fields.get("history", ()), *fields.get("messages", ())),
         call=fields.get("call"),

@@ -356,6 +356,38 @@ def batch(bench):
     return Section(f"```text\n{done.stdout}```")
 
 
+def console(bench):
+    """What ten open consoles cost a running fleet, and a page of a million sessions."""
+    import consoles  # It needs the extra `web`.
+
+    count, loads = bench.scaled(1000), []
+    for latency in (0.05, 1):
+        seconds = max(0.5, 6 * min(1, bench.size))
+        scaled_latency = latency * seconds / 6
+        alone, watched = consoles.under_watch(count, scaled_latency, seconds, bench.rounds)
+        before, after = (each["cpu"] / each["steps"] * 1e6 for each in (alone, watched))
+        pace = f"{watched['requests'] / watched['seconds']:.0f}"
+        loads.append(
+            (f"{latency:g} s", f"{before:,.0f}", f"{after:,.0f}", f"{after / before - 1:+.0%}", pace)
+        )
+    heads = ("CPU per step, no console (µs)", "Ten consoles (µs)", "Change", "Requests a second")
+
+    sizes = (max(100, bench.scaled(1000)), max(200, bench.scaled(1_000_000)))
+    with tempfile.TemporaryDirectory() as folder:
+        for size in sizes:
+            printed_by("waiting.py", "fill", f"{folder}/{size}.db", size)
+        costs = consoles.page_costs({size: f"{folder}/{size}.db" for size in sizes}, 5 * bench.rounds)
+    pages = [
+        (name, f"{few * 1000:.1f}", f"{many * 1000:.1f}", f"{many / few:.2f}")
+        for name, (few, many) in costs.items()
+    ]
+    tables = (
+        table((f"{count:,} sessions, replies after", *heads), loads),
+        table(("CPU for a page of 50 (ms)", *(f"Of {size:,}" for size in sizes), "Ratio"), pages),
+    )
+    return Section("\n\n".join(tables))
+
+
 PARTS = {
     part.__name__: part
     for part in (
@@ -375,6 +407,7 @@ PARTS = {
         survival,
         soak,
         batch,
+        console,
     )
 }
 WITH_PEERS = {"speed", "streaming", "startup", "survival"}

@@ -16,6 +16,7 @@ IMPORTS = "from creche.agents import Agent, mcp, provider_for; from creche.super
         ("azure", "provider_for('azure:m', base_url='http://127.0.0.1:1')"),
         ("bedrock", "provider_for('bedrock:m', base_url='http://127.0.0.1:1', region='us-east-1')"),
         ("vertex", "provider_for('vertex:m', base_url='http://127.0.0.1:1', project='p', region='us')"),
+        ("web", "import creche.supervisor.console"),
         ("otel", "import creche.supervisor.otel"),
         ("cluster", "import creche.supervisor.cluster"),
         ("cluster", f"Pool(journal={POSTGRES!r})"),
@@ -35,6 +36,7 @@ def test_a_program_is_told_the_extra(plain, project, extra, statement):
     [
         ("local", "run --model local Hi"),
         ("mcp", "run mcp.toml Hi"),
+        ("web", "serve agent.toml --journal runs.db"),
         ("cluster", f"ls --journal {POSTGRES}"),
         ("cluster", f"worker agent.toml --journal {POSTGRES}"),
         ("cluster", f"batch agent.toml in.jsonl -o out.jsonl --journal {POSTGRES} --temporal 127.0.0.1:1"),

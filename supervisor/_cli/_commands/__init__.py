@@ -7,6 +7,7 @@ from ._approvals import approve, deny
 from ._batch import batch, diff, score
 from ._options import examples
 from ._run import run
+from ._serve import serve
 from ._sessions import export, ls, show, top
 from ._steering import cancel, rm, send, signal, submit
 from ._worker import worker
@@ -23,6 +24,7 @@ COMMANDS = (
     run,
     score,
     send,
+    serve,
     show,
     signal,
     submit,
