@@ -12,6 +12,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import trustme
@@ -31,6 +32,38 @@ class Failed(Exception):
 def measure(**settings):
     """The contender's figures, with the server's counts. Raises `Failed` if the work was done wrongly."""
     work = Work(**settings)
+    figures = attempt(settings, lambda *_: None)
+    figures["kb"] = figures["growth"] / max(1, figures["at_once"])
+    if problem := fault_in(work, figures):
+        raise Failed(f"{settings}: {problem}: {figures}")
+    return figures
+
+
+def measure_through_kills(**settings):
+    """As `measure`, but the program is killed a third and two thirds of the way, and run again."""
+    settings |= {"tools": "effect", "journal": True, "named": True}
+    work = Work(**settings)
+
+    def kill_twice(words, common):
+        for share in (1 / 3, 2 / 3):
+            with subprocess.Popen(words, stderr=subprocess.DEVNULL, **common) as doomed:
+                while len(set(effects_in(common["cwd"]))) < share * work.sessions * work.steps:
+                    if doomed.poll() is not None:
+                        raise Failed(f"{settings} ended before it could be killed")
+                    time.sleep(0.005)
+                doomed.kill()
+
+    return attempt(settings, kill_twice)
+
+
+def effects_in(folder):
+    file = Path(folder, "effects")
+    return file.read_text().splitlines() if file.exists() else []
+
+
+def attempt(settings, beforehand):
+    """Run the contender in a new folder, against a new server. `beforehand` is given its command."""
+    work = Work(**settings)
     allow_sockets(work)
     with tempfile.TemporaryDirectory() as folder:
         environment = {"HOME": folder}  # No proxy, key or tracing setting is inherited.
@@ -46,19 +79,17 @@ def measure(**settings):
             url = server.stdout.readline().strip()
             given = json.dumps(settings | {"url": url})
             words = [PEERS_PYTHON if work.who in PEERS else sys.executable, HERE / "measure.py", given]
+            beforehand(words, common)
             try:
                 with proxied(url, environment) if work.proxy else contextlib.nullcontext():
                     done = subprocess.run(words, stderr=subprocess.PIPE, timeout=work.cap + 120, **common)
             except subprocess.TimeoutExpired:
                 raise Failed(f"{settings} hung") from None
             counts = server.communicate()[0]
+        effects = effects_in(folder)
     if done.returncode:
         raise Failed(f"{settings} exited with {done.returncode}:\n{done.stderr[-3000:]}")
-    figures = json.loads(done.stdout) | json.loads(counts)
-    figures["kb"] = figures["growth"] / max(1, figures["at_once"])
-    if problem := fault_in(work, figures):
-        raise Failed(f"{settings}: {problem}: {figures}")
-    return figures
+    return json.loads(done.stdout) | json.loads(counts) | {"repeated": len(effects) - len(set(effects))}
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import time
 
 import script
 
-PEERS = ("pydantic-ai", "openai-agents", "langgraph", "agno")
+PEERS = ("pydantic-ai", "openai-agents", "langgraph", "agno", "dbos", "inspect")
 MODULES = {"bare": "bare", "soak": "soak"} | dict.fromkeys(PEERS, "peers")
 
 
@@ -27,16 +27,19 @@ def main(work):
     began = time.perf_counter()
     run = importlib.import_module(MODULES.get(work.who, "ours")).prepare(work)
     figures = {"built": time.perf_counter() - began}
-    if not work.is_hostile:  # One short session first, so that lazy imports are not counted as steps.
+    if not (
+        work.is_hostile or work.named
+    ):  # One short session first, so that lazy imports are not counted as steps.
         first, answers = work.but(sessions=1, steps=1, latency=0, chunks=min(work.chunks, 2), ramp=0), {}
         run(first, answers.__setitem__)
         figures["answered"] = time.perf_counter() - began
         if answers != {0: first.answer(0)}:
             sys.exit(f"the first answer was wrong: {answers}")
-    right = bytearray(work.sessions)
+    right, answered = bytearray(work.sessions), bytearray(work.sessions)
 
     def record(job, answer):
         right[job] = answer == work.answer(job)
+        answered[job] = str(answer).startswith(f"Job {job} makes")
         if not right[job]:
             figures.setdefault("first_wrong", repr(answer)[:300])
 
@@ -47,6 +50,7 @@ def main(work):
             seconds=time.perf_counter() - began,
             growth=status("VmHWM") - memory,
             right=sum(right),
+            ended=sum(answered),
             tool_calls=next(script.tool_calls) - calls - 1,
         )
         print(json.dumps(figures), file=sys.__stdout__, flush=True)

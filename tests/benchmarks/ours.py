@@ -1,11 +1,9 @@
 """creche on its default policies, through the Trio API and through both pools."""
 
 import functools
-import gc
-import importlib
 
 import trio
-from script import add
+from script import tools_for
 
 import creche.supervisor
 from creche.agents import Agent, provider_for
@@ -15,8 +13,7 @@ TICK = 0.01
 
 
 def agent_for(work):
-    tools = [add] if work.tools == "async" else importlib.import_module("tools").KINDS[work.tools]
-    return Agent(provider_for("openai-chat:m", base_url=work.url, api_key="none"), tools=tools)
+    return Agent(provider_for("openai-chat:m", base_url=work.url, api_key="none"), tools=tools_for(work))
 
 
 def options(work):
@@ -39,7 +36,8 @@ async def together(agent, work, record):
     """A task for each session, as the peers have. `map` reads lazily, and so may run fewer at once."""
 
     async def one(job):
-        record(job, answer(await supervisor.run(agent, work.prompt(job))))
+        result = await supervisor.run(agent, work.prompt(job), id=work.id(job) if work.named else None)
+        record(job, answer(result))
 
     began = trio.current_time()
     async with open_supervisor(**options(work)) as supervisor, trio.open_nursery() as nursery:
@@ -102,8 +100,6 @@ async def streamed(agent, work, record):
 
 async def lateness(agent, work, record):
     """Run the sessions beside a timer. Every tick that a stall covers counts, not just the first."""
-    if work.collect_every:
-        gc.set_threshold(work.collect_every)
     late, began = [], trio.current_time()
 
     async def tick():

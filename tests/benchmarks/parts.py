@@ -9,11 +9,20 @@ import subprocess
 import sys
 import tempfile
 
-from harness import HERE, Failed, measure
+from harness import HERE, Failed, measure, measure_through_kills
 from report import Section, chart, table
 
 RAISED_RETRIES = 50
 UNFINISHED = "did not finish"
+STORES = {
+    "creche": "SQLite, each step",
+    "dbos": "SQLite, each step",
+    "inspect": "A log, each finished session",
+}
+
+
+def label(who):
+    return {"dbos": "pydantic-ai on DBOS", "inspect": "Inspect AI"}.get(who, who)
 
 
 @dataclasses.dataclass
@@ -71,6 +80,63 @@ def speed(bench):
         panels[heads[0]] = {who: run["cpu"] if run["finished"] else None for who, run in runs.items()}
     picture = "![CPU per step, as in the tables below](performance.svg)"
     return Section("\n\n".join([picture, *text]), files={"performance.svg": chart(panels, UNFINISHED)})
+
+
+def mix(bench):
+    """TLS, a store, 20 `def` tools, 4 kB results and streaming, beside the peers."""
+    case = {"tools": "mix", "tls": True, "journal": True, "steps": 9, "chunks": 20, "gap": 0}
+    wide, few = bench.scaled(1000), bench.scaled(100)
+    cases = {(who, few): {"who": who, "sessions": few, **case} for who in ("creche", *bench.peers)}
+    runs = bench.medians({("creche", wide): {"sessions": wide, **case}} | cases)
+    ours = runs["creche", wide]
+    rows = [
+        (
+            label(who),
+            STORES.get(who, "None"),
+            f"{count:,}",
+            f"{run['cpu']:,.0f}",
+            times(run, ours),
+            f"{run['kb']:,.0f}",
+        )
+        if run["finished"]
+        else (label(who), STORES.get(who, "None"), f"{count:,}", f"{UNFINISHED} in {bench.cap:g} s", "", "")
+        for (who, count), run in runs.items()
+    ]
+    heads = ("Library", "Store", "Sessions", "CPU per step (µs)", "Times the first", "kB per session")
+    return Section(table(heads, rows))
+
+
+def kills(bench):
+    """Two kill -9s, beside the peers that keep a store."""
+    count, steps, rows = max(20, bench.scaled(100)), 5, []
+    for who in ("creche", *(who for who in bench.peers if who in STORES)):
+        run = measure_through_kills(who=who, sessions=count, steps=steps, cap=5 * bench.cap)
+        unknown, bought_again = run["ended"] - run["right"], run["requests"] - count * (steps + 1)
+        rows.append(
+            (label(who), *(f"{cell:,}" for cell in (run["ended"], run["repeated"], unknown, bought_again)))
+        )
+    heads = (
+        f"{count:,} sessions",
+        "Finished",
+        "Effects repeated",
+        "Told of an unknown outcome",
+        "Requests made again",
+    )
+    return Section(table(heads, rows))
+
+
+def wide(bench):
+    """100,000 sessions live at once, on a model that needs no socket."""
+    few, many = bench.scaled(1000), bench.scaled(100_000)
+    base = sorted((printed_by("wide.py", few) for _ in range(bench.rounds)), key=lambda run: run["cpu"])
+    runs = {few: base[len(base) // 2], many: printed_by("wide.py", many)}
+    rows = [
+        (f"{count:,}", f"{run['cpu']:,.0f}", times(run, runs[few]), f"{run['kb']:,.1f}")
+        for count, run in runs.items()
+    ]
+    return Section(
+        table(("Sessions live at once", "CPU per step (µs)", "Times the first", "kB per session"), rows)
+    )
 
 
 def variations(bench, cases):
@@ -288,7 +354,6 @@ def lateness(bench):
     count, seconds, rows = bench.scaled(10_000), 10 * bench.size, []
     cases = {
         f"Started over {seconds:g} s": {"ramp": seconds},
-        "The same, after `gc.set_threshold(20_000)`": {"ramp": seconds, "collect_every": 20_000},
         "Started all at once": {},
     }
     for name, case in cases.items():
@@ -309,9 +374,9 @@ def survival(bench):
     contenders = {"creche, defaults": {}}
     for who in bench.peers:
         contenders[f"{who}, defaults"] = {"who": who, "cap": 2 * bench.cap}
-        contenders[f"{who}, {RAISED_RETRIES} retries"] = contenders[f"{who}, defaults"] | {
-            "retries": RAISED_RETRIES
-        }
+        if who != "inspect":  # It retries without limit already.
+            raised = contenders[f"{who}, defaults"] | {"retries": RAISED_RETRIES}
+            contenders[f"{who}, {RAISED_RETRIES} retries"] = raised
 
     def row(name, trouble):
         run = measure(sessions=count, **contenders[name], **trouble)
@@ -392,7 +457,9 @@ PARTS = {
     part.__name__: part
     for part in (
         speed,
+        mix,
         scale,
+        wide,
         submitted,
         waiting,
         turns,
@@ -405,9 +472,10 @@ PARTS = {
         lateness,
         pools,
         survival,
+        kills,
         soak,
         batch,
         console,
     )
 }
-WITH_PEERS = {"speed", "streaming", "startup", "survival"}
+WITH_PEERS = {"speed", "mix", "kills", "streaming", "startup", "survival"}

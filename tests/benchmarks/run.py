@@ -16,7 +16,11 @@ from measure import PEERS
 from parts import PARTS, WITH_PEERS, Bench
 from report import with_section
 
-PACKAGES = {"pydantic-ai": ["pydantic-ai-slim"], "langgraph": ["langgraph", "langchain", "langchain-openai"]}
+PACKAGES = {
+    "pydantic-ai": ["pydantic-ai-slim"],
+    "inspect": ["inspect-ai"],
+    "langgraph": ["langgraph", "langchain", "langchain-openai"],
+}
 VERSIONS = (
     "import sys, importlib.metadata as m; print(*(f'{n} {m.version(n)}' for n in sys.argv[1:]), sep=', ')"
 )

@@ -5,6 +5,7 @@ A prompt is the model's script. `job=7 steps=5 chunks=0 latency=0.05` has it cal
 """
 
 import itertools
+import os
 
 
 class Work:
@@ -16,13 +17,13 @@ class Work:
     latency = 0.05  # Seconds before each reply.
     chunks = 0  # If set, the answer is streamed in this many pieces.
     gap = 0.01  # Seconds between the pieces.
-    tools = "async"  # Or "def", "many" or "large".
+    tools = "async"  # Or "def", "many", "large", "mix" or "effect".
     retries = 0  # If set, it replaces a peer's default.
     journal = False
+    named = False  # Whether the jobs have ids, by which a second run finds them.
     tls = False
     proxy = False
     ramp = 0.0  # Seconds over which the sessions start, for "lateness".
-    collect_every = 0  # If set, the garbage collector's first threshold.
     faults = 0.0  # The share of requests that fail.
     rate = 0.0  # The requests a second above which the server refuses.
     outage = 0.0  # Seconds of failure, from the first request.
@@ -45,6 +46,9 @@ class Work:
     def prompt(self, job):
         return f"job={job} steps={self.steps} chunks={self.chunks} latency={self.latency}"
 
+    def id(self, job):
+        return f"job-{job}-of-{self.sessions}"
+
     def answer(self, job):
         return "".join(pieces(job, sum(job + step for step in range(self.steps)), self.chunks))
 
@@ -54,6 +58,21 @@ def pieces(job, total, chunks):
 
 
 tool_calls = itertools.count()
+
+
+def take_effect(a, b):
+    """Leave a line in a file, which outlives the process."""
+    effects = os.open("effects", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.write(effects, f"{a} {b}\n".encode())
+    os.close(effects)
+
+
+def tools_for(work):
+    if work.tools == "async":
+        return [add]
+    import tools  # Here, so that the time to a first agent does not include it.
+
+    return tools.KINDS[work.tools]
 
 
 async def add(a: int, b: int) -> int:

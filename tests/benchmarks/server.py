@@ -63,7 +63,8 @@ def next_turn(request):
         raise ValueError("each tool call needs exactly one result")
     job, step, latency = int(script["job"]), len(results), float(script["latency"])
     if step == int(script["steps"]):
-        total = sum(int(text_of(result).partition(" ")[0]) for result in results)
+        numbers = (text_of(result).partition(" ")[0] for result in results)
+        total = sum(int(number) for number in numbers if number.isdigit())  # An error makes it wrong.
         return job, latency, None, pieces(job, total, int(script["chunks"]))
     name = request["tools"][step % len(request["tools"])]["function"]["name"]
     arguments = encode({"a": job, "b": step} | ({} if name == "add" else ORDER)).decode()

@@ -49,7 +49,7 @@ def test_each_part_runs_and_rewrites_only_its_own_section(tmp_path, load):
 def test_an_unknown_part_is_refused_with_the_known_ones():
     done = run("sped", "--peers=none")
     assert done.returncode == 2
-    assert "'sped' is not one of speed, scale" in done.stderr
+    assert "'sped' is not one of speed, mix" in done.stderr
 
 
 def test_the_server_fails_requests_and_counts_them(load):
