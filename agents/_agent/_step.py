@@ -215,6 +215,8 @@ async def in_lanes(
     function: Callable[[_T], Awaitable[None]], items: Sequence[_T], is_sequential: Callable[[_T], bool]
 ) -> None:
     """As `concurrently`, but the sequential items share one lane, in which they go in order."""
+    if len(items) == 1:
+        return await function(items[0])
     queued = [item for item in items if is_sequential(item)]
     if len(queued) < 2:
         return await concurrently(function, items)

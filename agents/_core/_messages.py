@@ -10,11 +10,17 @@ from ._attachments import Attachment
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+_SMALL_TEXT = 8192
+
 
 class Encodable:
     """A frozen value that remembers its last wire form, so a long conversation is encoded once."""
 
     __slots__ = ("_wire",)
+
+    def _is_small(self) -> bool:
+        """A large one is encoded each time. That costs about as much as sending it, and halves its memory."""
+        return True
 
 
 _E = TypeVar("_E", bound=Encodable)
@@ -28,7 +34,8 @@ def encode_each(values: Iterable[_E], dialect: object, encode: Callable[[_E], _W
         cached = getattr(value, "_wire", None)
         if cached is None or cached[0] is not dialect:
             cached = (dialect, encode(value))
-            object.__setattr__(value, "_wire", cached)
+            if value._is_small():  # pyright: ignore[reportPrivateUsage]
+                object.__setattr__(value, "_wire", cached)
         encoded.append(cached[1])
     return encoded
 
@@ -131,6 +138,8 @@ def _calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
 
 
 def _attachments(attachments: Iterable[Attachment]) -> tuple[Attachment, ...]:
+    if attachments == ():
+        return ()
     if isinstance(attachments, (Attachment, str, bytes)):
         raise ConfigError("attachments must be a list: write attachments=[Attachment.from_path(path)]")
     attachments = tuple(attachments)
@@ -157,6 +166,9 @@ class Message(Encodable):
     def __attrs_post_init__(self) -> None:
         if self.attachments and self.role not in ("user", "tool"):
             raise ConfigError(f"no model takes attachments on a {self.role} message; put them on a user's")
+
+    def _is_small(self) -> bool:
+        return len(self.content) <= _SMALL_TEXT
 
 
 def unanswered(conversation: Sequence[Message]) -> list[ToolCall]:

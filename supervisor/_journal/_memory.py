@@ -251,7 +251,8 @@ class MemoryJournal:
         has_waited = session.run.stops > 1  # So its caller has gone, and may come back with only its id.
         if is_served or has_waited or session.decisions or _can_be_resumed(session):
             self._recent[session.id] = session
-            self._recent.move_to_end(session.id, last=bool(session.spent))  # The first to go did nothing.
+            has_worked = session.run.iterations > 0 or session.run.number > 1
+            self._recent.move_to_end(session.id, last=has_worked)  # The first to go did nothing.
             if len(self._recent) > self._max_recent:
                 self._recent.popitem(last=False)
 

@@ -61,8 +61,6 @@ class Record(Struct, eq=False, weakref=True):
     """The index of each input that no model has seen or review has passed, with any verdict so far."""
     decisions: dict[int, e.Decided] = field(default_factory=dict[int, e.Decided])
     """What people decided, by position."""
-    spent: dict[str, Usage] = field(default_factory=dict[str, Usage])
-    """By model, in all its runs. What its children spent is in their own records."""
     earlier_usage: Usage = NO_USAGE
     earlier_cost: float | None = 0
     """These two add up the runs before the latest."""
@@ -126,7 +124,6 @@ class Record(Struct, eq=False, weakref=True):
             calls={position: copy.copy(call) for position, call in self.calls.items()},
             holds=tuple(map(copy.copy, self.holds)),
             decisions=self.decisions.copy(),
-            spent=self.spent.copy(),
         )
 
     def apply(self, entry: e.Entry) -> None:
@@ -286,13 +283,13 @@ class Record(Struct, eq=False, weakref=True):
         run.stop_reason = entry.stop_reason
         run.is_answer_reviewed = False
         run.is_isolated = False
-        self._spend(entry.model, entry.usage, entry.cost)
+        self._spend(entry.usage, entry.cost)
         self._open_calls(entry.message.tool_calls)
 
     def _compact(self, entry: e.Compacted) -> None:
         self.awaited_reply = None
         if entry.model:
-            self._spend(entry.model, entry.usage, entry.cost)
+            self._spend(entry.usage, entry.cost)
         if entry.summary:
             self.compaction = compaction_of(entry, self.conversation)
             self.compaction_failed_at = 0
@@ -300,10 +297,9 @@ class Record(Struct, eq=False, weakref=True):
         else:
             self.compaction_failed_at = len(self.conversation)
 
-    def _spend(self, model: str, usage: Usage, cost: float | None) -> None:
+    def _spend(self, usage: Usage, cost: float | None) -> None:
         self.run.usage += usage
         self.run.cost = add_costs(self.run.cost, cost)
-        self.spent[model] = self.spent.get(model, NO_USAGE) + usage
 
     def _pass_review(self, entry: e.Reviewed) -> None:
         if entry.text is not None:

@@ -7,6 +7,7 @@ from typing import cast
 
 import attrs
 import trio
+from msgspec import Struct
 
 from ...agents import Message, ToolContext, ToolError, ToolTimeout, Wait
 from ...agents._agent import TOOL_FAILURES, failure, in_lanes, tools_of
@@ -31,29 +32,40 @@ async def run_tools(run: RunContext) -> e.Ended | None:
     While one of them waits for a person, none runs.
     """
     record = run.record
-    pauses: list[e.Ended] = []
-    held_back: list[Cleared] = []
-
-    @protected
-    async def run_one(cleared: Cleared) -> None:
-        if _awaits_its_turn(run, cleared):
-            held_back.append(cleared)
-        elif pause := await _run_call(run, cleared):
-            pauses.append(pause)
-
     cleared = await clear_calls(run)
-    if any(each.call.awaits_person for each in cleared):
-        return None
-    await in_lanes(run_one, cleared, lambda each: each.tool.sequential)
+    for each in cleared:
+        if each.call.awaits_person:
+            return None
+    turn = _Turn(run, [], [])
+    await in_lanes(turn.take, cleared, _is_sequential)
     if record.calls:
         await end_waits(run)
     if not record.calls or record.run.cancelling:
         return None
-    if trouble := next((pause for pause in pauses if pause.status != "waiting"), None):
+    if trouble := next((pause for pause in turn.pauses if pause.status != "waiting"), None):
         return trouble
-    if awaiting_people(record) or (held_back and not _awaits_its_turn(run, held_back[0])):
+    if awaiting_people(record) or (turn.held_back and not _awaits_its_turn(run, turn.held_back[0])):
         return None
     return waiting_ending(record, await read_below(run.services.journal, record))
+
+
+class _Turn(Struct):
+    """One pass over a reply's calls, and what it leaves unanswered."""
+
+    run: RunContext
+    pauses: list[e.Ended]
+    held_back: list[Cleared]
+
+    @protected
+    async def take(self, cleared: Cleared) -> None:
+        if _awaits_its_turn(self.run, cleared):
+            self.held_back.append(cleared)
+        elif pause := await _run_call(self.run, cleared):
+            self.pauses.append(pause)
+
+
+def _is_sequential(cleared: Cleared) -> bool:
+    return cleared.tool.sequential
 
 
 def _awaits_its_turn(run: RunContext, cleared: Cleared) -> bool:

@@ -60,7 +60,12 @@ def pieces_of(message: Message) -> list[Piece]:
 
 def text_of(message: Message) -> str | Raw:
     """A message's content and text files, as one string for JSON. It is falsy if there is nothing."""
-    return spliced(*pieces_of(message)) if any(map(is_text, message.attachments)) else message.content
+    if message.attachments and any(map(is_text, message.attachments)):
+        return spliced(*pieces_of(message))
+    if message.content.isascii():
+        return message.content
+    # A copy, since Python keeps the UTF-8 of a string that was encoded for as long as the string lives.
+    return message.content[:1] + message.content[1:]
 
 
 def with_results_shown(messages: Sequence[Message]) -> list[Message]:
