@@ -84,6 +84,9 @@ class Opening(Struct, eq=False):
             raise CannotResume(f"session {record.id!r} was left as it is: {error}") from None
         if not (start.is_new_run or record.handed_off) and record.agent != config.agent.name:
             warn("session.agent_changed", session_id=record.id, was=record.agent, now=config.agent.name)
+        if not start.is_new_run and record.terms:
+            for name in AGENT_OPTIONS.intersection(record.terms.live) - config.options.keys():
+                warn("session.option_lost", session_id=record.id, option=name)
         return config, terms or config.terms(by_hand=by_hand)
 
     def _first_entry(self, config: RunConfig) -> e.Opened:

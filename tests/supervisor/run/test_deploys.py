@@ -187,6 +187,13 @@ async def test_a_restriction_that_no_record_can_hold_must_be_given_again(journal
     assert (await resumed(journal, wiping, **{name: live[name]})).status == "completed"
 
 
+async def test_a_live_model_that_is_not_given_again_is_warned_of(journal, wiping):
+    await approved(journal, wiping, model=playing(call("refund", order=17)))
+    with structlog.testing.capture_logs() as logs:
+        assert (await resumed(journal, wiping)).status == "completed"
+    assert [(log["event"], log["option"]) for log in logs] == [("session.option_lost", "model")]
+
+
 async def test_limits_and_settings_are_restored_unless_they_are_given_again(journal, wiping):
     options = {"limits": Limits(max_iterations=2), "temperature": 0.1, "instructions": "Be brief."}
     await approved(journal, wiping, **options)
