@@ -38,7 +38,7 @@ SUPERVISOR = {
     "_pools": {PUBLIC, "_record", "_policy", "_sessions", "_rows", "_fleet"},
     "cluster": {PUBLIC, "_policy", "_sessions", "_fleet"},
     "otel": {PUBLIC},
-    "batch": {PUBLIC, "_policy", "_rows"},
+    "batch": {PUBLIC, "_record", "_policy", "_rows"},
     "_console": {PUBLIC},
     "console": {"_console"},
     "_cli": {PUBLIC, "_console"},

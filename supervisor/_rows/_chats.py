@@ -31,6 +31,8 @@ def read_chat(value: Json) -> tuple[Message, ...]:
         raise BadRow('write each message as {"role": "user", "content": "..."}') from None
     if not messages or messages[-1].role not in ("user", "tool"):
         raise BadRow("the messages leave nothing to answer; end them with one from the user")
+    if messages[-1].role == "user" and not (messages[-1].content.strip() or messages[-1].attachments):
+        raise BadRow("the last message is empty; fill it in, or delete the row")
     return messages
 
 

@@ -1,6 +1,7 @@
 """Packed input, and the limits that keep a small file from unpacking into a huge one."""
 
 import gzip
+import re
 import zipfile
 import zlib
 from typing import IO
@@ -14,6 +15,7 @@ _ANY_RATIO_BELOW = 50 * _MB
 _MAX_SHEET = 2000 * _MB
 _MAX_SHARED_TEXT = 200 * _MB  # It is held in memory.
 _MAX_OTHER_XML = 20 * _MB  # Such as the styles, which take many times their size in memory.
+_ROW_END = re.compile(rb"</(\w+:)?row>")
 
 
 def is_bomb(packed: int, unpacked: int) -> bool:
@@ -38,7 +40,7 @@ def gunzip(packed: IO[bytes], size: int, unpacked: IO[bytes]) -> None:
 
 
 def check_workbook(archive: zipfile.ZipFile) -> None:
-    """Refuse from the table of contents alone. `zipfile` never reads more of a part than that states."""
+    """Refuse before anything is parsed. `zipfile` never reads more of a part than its stated size."""
     names = archive.namelist()
     if "xl/workbook.bin" in names or "content.xml" in names:
         raise BadLine(None, "this is an .xlsb or .ods workbook; save it as .xlsx")
@@ -53,6 +55,20 @@ def check_workbook(archive: zipfile.ZipFile) -> None:
         limit = _limit_for(part.filename.lower())
         if part.file_size > limit or is_bomb(part.compress_size, part.file_size):
             size = f"its part {part.filename[:80]!r} unpacks to {part.file_size // _MB:,} MB"
+            raise BadLine(None, f"this workbook is too large: {size}; save the sheet as CSV")
+    for part in parts:
+        if part.filename.lower().startswith("xl/worksheets/") and part.file_size > _MAX_OTHER_XML:
+            with archive.open(part) as sheet:
+                _check_rows(sheet)
+
+
+def _check_rows(sheet: IO[bytes]) -> None:
+    """A sheet is parsed a row at a time, so memory is bounded only if each row is."""
+    since_row_end = 0
+    while data := sheet.read(_MB):
+        since_row_end = 0 if _ROW_END.search(data) else since_row_end + len(data)
+        if since_row_end > _MAX_OTHER_XML:
+            size = f"a row unpacks to over {_MAX_OTHER_XML // _MB} MB"
             raise BadLine(None, f"this workbook is too large: {size}; save the sheet as CSV")
 
 

@@ -116,6 +116,7 @@ BROKEN = {
     "save it as .xlsx": lambda: with_part(GOOD, "content.xml", b""),
     "unpacks to over 200 times": lambda: with_part(GOOD, SHEET, bytes(60_000_000)),
     "too large: its part 'xl/styles.xml'": lambda: with_part(GOOD, "xl/styles.xml", bytes(21_000_000)),
+    "a row unpacks to over 20 MB": lambda: with_part(GOOD, SHEET, b"<row>" + b"<c/>" * 5_500_000),
     "200 times its size.*unpack it": lambda: gzip.compress(bytes(1_000_000)) * 100,
     "Parquet file is damaged .*does not end": lambda: b"PAR1\x15" + bytes(100),
     "Parquet file is damaged": lambda: b"PAR1\x15" + b"\xff" * 100 + b"PAR1",
@@ -204,6 +205,7 @@ def test_a_message_s_image_is_attached():
     [
         ([], "nothing to answer"),
         ([*CHAT, {"role": "assistant", "content": "Hello"}], "nothing to answer"),
+        ([{"role": "user", "content": None}], "last message is empty"),
         (["Hi"], "write each message as"),
         ([{"role": "robot", "content": "Hi"}], "not 'robot'"),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], "'input_audio'"),
