@@ -84,6 +84,12 @@ def test_the_reference_names_all_of_it():
     ] == []
 
 
+def test_the_api_pages_cover_every_module():
+    pages = "".join(page.read_text() for page in (PIN.parent.parent / "docs/api").glob("*.rst"))
+    uncovered = {module.__name__ for module in public_modules()} - set(re.findall("automodule:: (.+)", pages))
+    assert uncovered == {"creche.agents.providers"}  # Its one name is in creche.agents too.
+
+
 def test_importing_is_silent_and_loads_no_extra(tmp_path):
     program = (
         "import sys, threading, creche.agents; assert 'creche.supervisor' not in sys.modules\n"
