@@ -1,6 +1,7 @@
 """One model's calls that are not in a batch yet: when a batch goes, and which calls are in it."""
 
 import collections
+import contextlib
 import math
 import secrets
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from .._capacity import Reservation
 from .._log import warn
 from .._policy import NEVER_REACHED
 from .._record import SessionInfo
-from .._sessions import StoredBatch
+from .._sessions import StoredBatch, read_register
 from .._time import wall_time
 from . import pace
 from ._calls import Again, Call, Direct, Failed, Member, Outcome, account_of, route_of, tell
@@ -92,14 +93,16 @@ class Gatherer:
                 self._has_calls = trio.Event()
                 await self._has_calls.wait()
             await trio.sleep(pace.TICK)
-            await self.send(self._is_ripe)
+            if self._may_send(self._is_ripe):
+                await self._let_latecomers_show()
+                await self.send(self._is_ripe)
 
     async def send(self, is_ripe: Callable[[], bool] = lambda: True) -> bool:
         """Send batches while they are ripe, and there is room. Returns whether any call left its hands."""
         has_sent = False
         async with self._sending:
             try:
-                while self._held and (self._is_past_deadline or (not self._is_paused and is_ripe())):
+                while self._may_send(is_ripe):
                     if not await self._send_one():
                         self._pause(pace.WHEN_BLOCKED)
                         break
@@ -115,9 +118,10 @@ class Gatherer:
 
     # When.
 
-    @property
-    def _is_paused(self) -> bool:
-        return trio.current_time() < self._paused_until
+    def _may_send(self, is_ripe: Callable[[], bool]) -> bool:
+        if not self._held:
+            return False
+        return self._is_past_deadline or (trio.current_time() >= self._paused_until and is_ripe())
 
     @property
     def _is_past_deadline(self) -> bool:
@@ -133,6 +137,12 @@ class Gatherer:
         is_reading = any(not courier.resting.is_set() for courier in self.couriers)
         may_more_come = self._delayed or is_reading or self._is_fleet_busy()
         return now >= self._last_joined + pace.QUIET and not may_more_come
+
+    async def _let_latecomers_show(self) -> None:
+        """A session that is being looked up in a slow journal is not at work yet, but will be after this."""
+        with contextlib.suppress(CrecheError):
+            await read_register(self._books.journal)
+        await trio.sleep(pace.TICK)
 
     @protected
     async def _hold_later(self, call: Call, delay: float) -> None:

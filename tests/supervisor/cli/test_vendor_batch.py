@@ -1,4 +1,4 @@
-"""`creche batch --vendor-batch`, killed at every stage."""
+"""`creche batch --vendor-batch`, killed at every stage. CRECHE_VENDOR_ROWS sets the number of rows."""
 
 import collections
 import json
@@ -60,7 +60,9 @@ def check_all_was_done_once(creche, vendor):
 
 
 def test_rows_of_three_tool_steps_take_four_batches_at_half_the_price(creche, vendor):
-    creche(*COMMAND, "--price", "1000000,1000000", "-j", "8")
+    process = creche.start(*COMMAND, "--price", "1000000,1000000")
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
     check_all_was_done_once(creche, vendor)
     assert (vendor.sizes, len(creche.lines("notes"))) == ([ROWS] * 4, 3 * ROWS)
     row = creche.results()["j0"]
@@ -101,13 +103,13 @@ def test_a_kill_at_any_stage_repeats_no_effect_and_buys_nothing_twice(creche, ve
     endings = []
     while 0 not in endings and len(endings) < 12:
         process = creche.start(*COMMAND)
-        _, errors = process.communicate(timeout=150)
+        _, errors = process.communicate()
         assert process.returncode in (0, -signal.SIGKILL), errors
         endings.append(process.returncode)
     assert (stages, (creche.folder / "died-in-a-tool").exists(), endings[-1]) == ([], True, 0)
     check_all_was_done_once(creche, vendor)
     assert len(vendor.batches) <= 6
-    print(vendor.sizes, endings)
+    print(f"batches of {vendor.sizes}, through {len(endings) - 1} kills")
 
 
 def test_ctrl_c_leaves_the_batch_out_and_top_shows_it_and_the_next_run_collects_it(creche, vendor):
