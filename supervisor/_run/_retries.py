@@ -30,8 +30,7 @@ def next_look(this: Try, now: float) -> float:
 
 def is_patient(run: RunContext) -> bool:
     """Whether a call goes on until it is shown to be at fault, and not for a count of attempts."""
-    retry = run.config.retry
-    return type(retry) is RetryPolicy and is_default(retry.max_attempts)
+    return type(run.config.retry) is RetryPolicy and is_default(run.config.policy.max_attempts)
 
 
 async def next_delay(run: RunContext, this: Try, error: ProviderError) -> float:
