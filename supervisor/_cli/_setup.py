@@ -1,8 +1,8 @@
 """An agent and all that supervises it, as AGENT and the flags describe them."""
 
 import contextlib
-import datetime
 import re
+import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from .. import Budget, Limits, Price, RateLimit, RetryPolicy, Summarize
 from ..batch import Spending
 from ._agent_file import Hook, agent_at, check_rules, hook_at, read_agent_file
 
-_LONGEST_DEADLINE = 10**9  # Seconds. A date cannot be as far off as a number can.
 _BUDGET = re.compile(r"\$?(\d+\.?\d*|\.\d+)|(\d+\.?\d*) ?([km]?) ?(?:tokens?)?", re.IGNORECASE)
 
 
@@ -49,8 +48,7 @@ class Setup:
         if stragglers:
             model = attrs.evolve(model, stragglers=stragglers)
         if seconds:
-            wait = datetime.timedelta(seconds=min(seconds, _LONGEST_DEADLINE))
-            model = attrs.evolve(model, deadline=datetime.datetime.now(datetime.UTC) + wait)
+            model = attrs.evolve(model, deadline=time.time() + min(seconds, 1e300))
         return attrs.evolve(self, agent=attrs.evolve(self.agent, model=model))
 
     def check_models(self) -> None:

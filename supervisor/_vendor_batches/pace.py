@@ -34,5 +34,4 @@ def time_to_be_listed(size: int) -> float:
 
 
 def deadline_of(model: Batched) -> float:
-    """As a time of day."""
-    return math.inf if model.deadline is None else model.deadline.timestamp()
+    return math.inf if model.deadline is None else model.deadline

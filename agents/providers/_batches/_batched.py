@@ -1,12 +1,11 @@
 """`Batched`: a model whose calls go through its vendor's Batch API."""
 
-import datetime
 from functools import cached_property
 from typing import Any, ClassVar
 
 import attrs
 
-from ..._base import ConfigError, check_type, number
+from ..._base import ConfigError, check_number, number
 from ..._core import ModelInfo, OnChunk, Provider, Reply, Request, info_of
 from .. import check_spec, provider_for
 from .._endpoint import Endpoint
@@ -14,6 +13,7 @@ from ._anthropic import AnthropicBatches
 from ._api import BatchApi
 from ._openai import OpenAIBatches
 
+_EARLIEST_DEADLINE = 1e9
 _APIS: dict[str, type[BatchApi]] = {
     "openai": OpenAIBatches,
     "openai-chat": OpenAIBatches,
@@ -35,9 +35,12 @@ def _check_model(_instance: Any, _attribute: Any, model: str | Provider) -> None
         )
 
 
-def _check_deadline(_instance: Any, _attribute: Any, deadline: object) -> None:
+def _check_deadline(_instance: Any, _attribute: Any, deadline: float | None) -> None:
+    """A length of time would be a moment long past, and send every call at the full price."""
     if deadline is not None:
-        check_type("deadline", deadline, datetime.datetime)
+        check_number("deadline", deadline)
+        if deadline < _EARLIEST_DEADLINE:
+            raise ConfigError(f"deadline is in seconds since 1970; write deadline=time.time() + {deadline!r}")
 
 
 @attrs.frozen(eq=False)
@@ -55,8 +58,8 @@ class Batched:
         default=0, validator=number(whole=True, zero=True, optional=False), kw_only=True
     )
     """When no more than this many calls are left, they go by the ordinary route, at its price."""
-    deadline: datetime.datetime | None = attrs.field(default=None, validator=_check_deadline, kw_only=True)
-    """From then on every call does. Batches that are still out are cancelled, and their answers kept."""
+    deadline: float | None = attrs.field(default=None, validator=_check_deadline, kw_only=True)
+    """In seconds since 1970. From then on every call does, and batches that are out are cancelled."""
     gather: float = attrs.field(default=60, validator=number(zero=True, optional=False), kw_only=True)
     """The most seconds that a call waits for running sessions to join its batch."""
     max_requests: int | None = attrs.field(default=None, validator=number(whole=True), kw_only=True)

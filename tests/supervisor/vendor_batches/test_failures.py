@@ -1,7 +1,7 @@
 """What a vendor may do to a batch, and that only the calls that must go again do."""
 
 import collections
-import datetime
+import time
 
 import attrs
 import pytest
@@ -195,7 +195,22 @@ async def test_at_the_deadline_a_batch_is_cancelled_and_only_the_rest_go_by_the_
     async with open_supervisor(journal=tmp_path / "j") as supervisor:
         for job in rig.jobs(6):
             await supervisor.spawn(rig.agent(), job.input, id=job.id)
-    deadline = datetime.datetime.now() + datetime.timedelta(seconds=0.3)
+    deadline = time.time() + 0.3
     async with open_supervisor(journal=tmp_path / "j", retry=RetryPolicy(max_attempts=1)) as supervisor:
         results = await rig.map(supervisor, rig.agent(batching={"deadline": deadline}), rig.jobs(6))
     assert (statuses(results), len(rig.vendor.direct), rig.bought_twice) == ({"completed": 6}, 3, [])
+
+
+async def test_a_batch_waits_for_a_key_that_can_see_it_and_is_not_bought_again(rig, tmp_path):
+    def agent(key):
+        return Agent(Batched(provider_for("openai:m", base_url=rig.vendor.base_url, api_key=key)))
+
+    async with open_supervisor(journal=tmp_path / "j") as supervisor:
+        await supervisor.spawn(agent(KEY), "job=a steps=0", id="a")
+    with capture_logs() as logs:
+        async with open_supervisor(journal=tmp_path / "j") as supervisor:
+            await supervisor.spawn(agent("sk-of-another-account"), id="a")
+    assert [log["event"] for log in logs] == ["batch.out_of_reach"]
+    async with open_supervisor(journal=tmp_path / "j") as supervisor:
+        assert (await supervisor.run(agent(lambda: KEY), id="a")).output == "a done"
+    assert rig.vendor.sizes == [1]
