@@ -5,14 +5,15 @@ scheduler keeps nothing that a crash could lose. Several may share a journal: of
 session, the claim lets one through.
 """
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import trio
 
 from ...agents import Agent, CrecheError
 from ...agents._base import Hook, call_hook, describe, protected
-from .._errors import SessionBusy
+from .._errors import CannotResume, SessionBusy
 from .._log import warn
 from .._policy import Defaults, RunRequest, config_for
 from .._record import NEVER, Active, SessionInfo, Suspended, listing_of
@@ -27,6 +28,7 @@ _PAGE = 500
 _REST = 30  # Seconds for which a session that could not go on here is left to other processes.
 _MAX_RESTING = 1000
 _AFTER_AN_ERROR = 1
+_LOAN_CHECK = 1
 
 
 class Scheduler:
@@ -78,17 +80,37 @@ class Scheduler:
 
     async def _take_up_due(self) -> float:
         """Start as many due sessions as there is room for. Returns when to look again."""
-        room = min(self._fleet.max_sessions - self._adopted, _PAGE)
-        if room <= 0:
-            return NEVER  # The next to end will call.
+        agents, room = self._room()
+        if not agents:  # The next to end will call, but none that only begins to wait for its model.
+            return wall_time() + _LOAN_CHECK if len(self._agents) > 1 else NEVER
         self._end_rests()
         skip = self._opening | self._resting.keys()
-        due = await self._journal.due(agents=self._agents, queue=None, limit=room, skip=skip)
+        due = await self._journal.due(agents=agents, queue=None, limit=room, skip=skip)
         if due.ids:
             async with trio.open_nursery() as nursery:
                 for id, standing in zip(due.ids, await self._read(due.ids), strict=True):
                     await self._consider(id, standing, nursery)
-        return 0 if len(due.ids) == room else due.next_at
+        if len(due.ids) == room:
+            return 0
+        return (
+            due.next_at if len(agents) == len(self._agents) else min(due.next_at, wall_time() + _LOAN_CHECK)
+        )
+
+    def _room(self) -> tuple[Collection[str], int]:
+        """The agents whose sessions there is room for, and for how many.
+
+        A run that waits for a throttled or failing model leaves room for the sessions of other agents.
+        """
+        free = self._fleet.max_sessions - self._adopted
+        if free > 0:
+            return self._agents, min(free, _PAGE)
+        adopted = (runner for runner in self._fleet.live.values() if runner.opening.is_adopted)
+        held_up = collections.Counter(
+            runner.run.record.agent for runner in adopted if runner.is_waiting_for_model
+        )
+        rooms = {name: free + held_up.total() - held_up[name] for name in self._agents}
+        roomy = {name: room for name, room in rooms.items() if room > 0}
+        return roomy, min([*roomy.values(), _PAGE])
 
     async def _read(self, ids: Sequence[str]) -> list[Standing | None]:
         """One damaged record must not keep the others from being read."""
@@ -191,6 +213,8 @@ class Scheduler:
             if info is None:
                 return None
             deps = await call_hook(self._deps, info)
+        elif record.terms and "deps" in record.terms.live and not record.run.cancelling:
+            raise CannotResume("it was run with deps=; give the supervisor a deps hook that makes them again")
         session = SessionState(record.id, False, record.metadata, deps, next(ages))
         return Opening(session, config_for(agent, self._defaults), RunRequest("due"), is_adopted=True)
 

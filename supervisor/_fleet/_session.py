@@ -64,7 +64,17 @@ class Session(Generic[OutputT]):
         message = Message(role, text, attachments=tuple(attachments))
         await trio.lowlevel.checkpoint_if_cancelled()
         record = self._last_seen() or (await self._read()).record
-        await post_mail(fleet.journal, record, message, wake, key, config.review, state.deps)
+        has_runs_hooks = "review" in config.options
+        await post_mail(
+            fleet.journal,
+            record,
+            message,
+            wake,
+            key,
+            config.review,
+            state.deps,
+            has_runs_hooks=has_runs_hooks,
+        )
         if wake and self.id not in fleet.live and self.id not in fleet.parking:
             fleet.parking.add(state, config)
         await trio.lowlevel.cancel_shielded_checkpoint()

@@ -20,7 +20,7 @@ from ._config import (
     config_for,
     portable_options,
 )
-from ._ending import Repeats, after_empty_reply, before_model_call, ending_for, needs_isolation
+from ._ending import Repeats, after_empty_reply, before_model_call, ending_for, is_killer, needs_isolation
 from ._hooks import Outgoing, ShapeHook, check_hook, hooks_of
 from ._limits import Limits, checked_limits
 from ._options import (
@@ -133,6 +133,7 @@ __all__ = [
     "given",
     "hooks_of",
     "is_default",
+    "is_killer",
     "judge",
     "kept_before",
     "matches",

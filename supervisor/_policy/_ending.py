@@ -58,7 +58,7 @@ def ending_for(record: Record, limits: Limits, repeats: int = 0) -> e.Ended | No
         return e.CANCELLED
     if (record.calls or record.holds) and awaiting_people(record):
         return e.AWAITING_APPROVAL
-    if run.deaths_in_isolation >= max(1, limits.max_restarts - 1):
+    if run.deaths_in_isolation and is_killer(record, limits):
         runners = "workers" if record.placed else "processes"
         why = f"{run.deaths} {runners} in a row died or fell silent while running it; run it again to go on"
         return e.Ended("failed", "crash", why)
@@ -98,14 +98,19 @@ def after_empty_reply(record: Record, limits: Limits) -> list[e.Entry]:
     return [] if is_hopeless or is_last else [e.Said(_EMPTY_WARNING)]
 
 
-def needs_isolation(record: Record, limits: Limits) -> bool:
+def is_killer(record: Record, limits: Limits) -> bool:
+    """Whether so many processes have died while it alone was at work that it is to be failed."""
+    return record.run.deaths_in_isolation >= max(1, limits.max_restarts - 1)
+
+
+def needs_isolation(record: Record, limits: Limits, *, is_model_call: bool) -> bool:
     """Whether the run's next piece of work is suspected of killing its process.
 
-    Any kill takes many innocent sessions with it, so one is no evidence. Tools are suspected first, as
-    they are the usual cause and model calls are too slow to make one at a time.
+    Any kill takes many innocent sessions with it, so one is no evidence. Tools and hooks are suspected
+    first, as they are the usual cause and model calls are too slow to make one at a time.
     """
     bearable = min(2, max(1, limits.max_restarts))
-    return record.run.deaths >= (bearable if record.calls else bearable + 4)
+    return record.run.deaths >= (bearable + 4 if is_model_call else bearable)
 
 
 def _last_correction(record: Record) -> str | None:

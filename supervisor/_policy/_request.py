@@ -80,9 +80,7 @@ class RunRequest(Struct, frozen=True):
                 raise ConfigError(f"session {record.id!r} is in the middle of a run; add only plain messages")
             return Start(is_new_run=False, inherits=EVERYTHING, input=self.messages)
         if self.messages or record.mail:
-            is_fork = record.run.number == 0 and record.opened and record.opened.forked_from
-            inherits = RESTRICTIONS if is_fork else OF_THE_SESSION
-            return Start(is_new_run=True, inherits=inherits, input=self.messages)
+            return Start(is_new_run=True, inherits=OF_THE_SESSION, input=self.messages)
         match lifecycle(record):
             case Idle():
                 raise ConfigError(

@@ -24,6 +24,7 @@ from ._lifecycle import (
     tree_of,
     waiting_ending,
     waits_of,
+    waits_to_forward_to,
 )
 from ._listing import STATUSES, Listing, SessionInfo, info_of, listing_of
 from ._outputs import UNREAD, output_name
@@ -77,4 +78,5 @@ __all__ = [
     "tree_of",
     "waiting_ending",
     "waits_of",
+    "waits_to_forward_to",
 ]

@@ -165,16 +165,31 @@ def _wait_ends_at(record: Record, below: Below) -> float:
         return max(NEVER if each.expires is None else each.expires for each in asked)
     if record.awaited_reply:
         return _ends_at(record, record.awaited_reply)
-    return min((_call_goes_on_at(record, call, below) for call in record.unanswered()), default=NOW)
+    # Once some calls have started, those that have not are waiting their turn behind them.
+    started = [call for call in record.unanswered() if call.started]
+    return min((_call_goes_on_at(record, call, below) for call in started), default=NOW)
 
 
 def _call_goes_on_at(record: Record, call: OpenCall, below: Below) -> float:
     if call.awaited:
         return _ends_at(record, call.awaited)
     child = below.get(record.key_of(call)) if call.is_delegated else None
-    if child and isinstance(state := lifecycle(child), Waiting):
+    if (
+        child
+        and isinstance(state := lifecycle(child), Waiting)
+        and not waits_to_forward_to(record, child, below)
+    ):
         return due_at(child, state, below)
     return NOW
+
+
+def waits_to_forward_to(record: Record, child: Record, below: Below) -> list[WaitInfo]:
+    """The waits in a child's tree for which its parent has a signal."""
+    if not record.signals:
+        return []
+    return [
+        wait for wait in waits_of(child, below) if wait.kind == "signal" and record.signal_named(wait.name)
+    ]
 
 
 def _ends_at(record: Record, awaited: e.Awaited) -> float:

@@ -30,6 +30,8 @@ class OpenCall(Struct, eq=False):
     outcome: Message | None = None
     """What its wait came to, until that is reviewed and becomes its result."""
     result: Message | None = None
+    forwarded: tuple[tuple[str, e.Signalled], ...] = ()
+    """The signals that were set aside for its subagents, each with the id of the one that is to have it."""
 
     @property
     def awaits_person(self) -> bool:

@@ -57,14 +57,13 @@ class Record(Struct, eq=False, weakref=True):
     holds: tuple[OpenCall, ...] = ()
     """The texts that are held for a person."""
     awaited_reply: e.Awaited | None = None
-    unreviewed: tuple[tuple[int, e.Verdict | None], ...] = ()
+    unreviewed: dict[int, e.Verdict | None] = field(default_factory=dict[int, e.Verdict | None])
     """The index of each input that no model has seen or review has passed, with any verdict so far."""
     decisions: dict[int, e.Decided] = field(default_factory=dict[int, e.Decided])
     """What people decided, by position."""
     earlier_usage: Usage = NO_USAGE
     earlier_cost: float | None = 0
     """These two add up the runs before the latest."""
-    children: tuple[str, ...] = ()
     last_said: Message | None = None
     """The supervisor's latest word to the model."""
     next_position: int = 0
@@ -108,7 +107,10 @@ class Record(Struct, eq=False, weakref=True):
 
     def signal_for(self, awaited: e.Awaited) -> e.Signalled | None:
         """The signal that a wait would take."""
-        return next((signal for signal in self.signals if signal.name == awaited.name), None)
+        return self.signal_named(awaited.name)
+
+    def signal_named(self, name: str | None) -> e.Signalled | None:
+        return next((signal for signal in self.signals if signal.name == name), None)
 
     def turn_of(self, messages: Sequence[Message]) -> Turn | None:
         """The latest turn that began with this input, among those that are remembered."""
@@ -124,6 +126,7 @@ class Record(Struct, eq=False, weakref=True):
             calls={position: copy.copy(call) for position, call in self.calls.items()},
             holds=tuple(map(copy.copy, self.holds)),
             decisions=self.decisions.copy(),
+            unreviewed=self.unreviewed.copy(),
         )
 
     def apply(self, entry: e.Entry) -> None:
@@ -132,7 +135,7 @@ class Record(Struct, eq=False, weakref=True):
             case e.Replied():
                 self._add_reply(entry)
             case e.Started():
-                self._start(entry)
+                self.calls[entry.position].started = entry
             case e.Answered():
                 self._answer(entry)
             case e.Opened():
@@ -164,6 +167,8 @@ class Record(Struct, eq=False, weakref=True):
                 self.signals += (entry,)
             case e.Resolved():
                 self._resolve(entry)
+            case e.Forwarded():
+                self._forward(entry)
             case e.Compacted():
                 self._compact(entry)
             case e.HandedOff():
@@ -174,7 +179,7 @@ class Record(Struct, eq=False, weakref=True):
             case e.Unstarted():
                 self.calls[entry.position].started = None
             case e.Isolated():
-                self.run.is_isolated = True
+                self.run.is_isolated = not entry.survived
             case e.Cancel():
                 self._ask_to_cancel(entry)
             case _:
@@ -189,11 +194,18 @@ class Record(Struct, eq=False, weakref=True):
         if entry.placed:
             self._place(entry.placed)
         self.terms = entry.terms or self.terms
-        self.conversation += entry.history
+        self._take_history(entry.history)
         needs_reply = bool(entry.history) and entry.history[-1].role != "assistant"
         if entry.messages or needs_reply:
             self._begin(entry)
             self.run.is_untouched = True
+
+    def _take_history(self, history: Sequence[Message]) -> None:
+        """A fork's input that no model has answered may not have been reviewed either."""
+        for message in history:
+            self._add_input(message, None)
+            if message.role == "assistant":
+                self.unreviewed.clear()
 
     def _place(self, entry: e.Placed) -> None:
         self.placed = entry
@@ -259,7 +271,7 @@ class Record(Struct, eq=False, weakref=True):
     def _add_input(self, message: Message, verdict: e.Verdict | None) -> None:
         has_passed = verdict is not None and verdict.word in ("allow", "rewrite")
         if message.role == "user" and not has_passed:
-            self.unreviewed += ((len(self.conversation), verdict),)
+            self.unreviewed[len(self.conversation)] = verdict
         if message.role == "user":
             self.latest_input = len(self.conversation)
         self.conversation.append(message)
@@ -275,14 +287,13 @@ class Record(Struct, eq=False, weakref=True):
     def _add_reply(self, entry: e.Replied) -> None:
         run = self.run
         self.conversation.append(entry.message)
-        self.unreviewed = ()
+        self.unreviewed.clear()
         self.awaited_reply = None
         self.last_input_tokens = entry.usage.input_tokens
         run.iterations += 1
         run.model = entry.model
         run.stop_reason = entry.stop_reason
         run.is_answer_reviewed = False
-        run.is_isolated = False
         self._spend(entry.usage, entry.cost)
         self._open_calls(entry.message.tool_calls)
 
@@ -314,7 +325,7 @@ class Record(Struct, eq=False, weakref=True):
         if entry.subject == "answer":
             self.run.is_answer_reviewed = True
         else:
-            self.unreviewed = tuple(each for each in self.unreviewed if each[0] != entry.index)
+            self.unreviewed.pop(entry.index, None)
         if entry.verdict.word == "deny":
             self.run.denial = entry
 
@@ -353,12 +364,6 @@ class Record(Struct, eq=False, weakref=True):
         if call := self.open_at(entry.position):  # A person may answer after a cancel.
             call.decided = entry
 
-    def _start(self, entry: e.Started) -> None:
-        call = self.calls[entry.position]
-        call.started = entry
-        if entry.delegated and self.key_of(call) not in self.children:
-            self.children += (self.key_of(call),)
-
     def _await(self, entry: e.Awaited) -> None:
         if entry.position is None:
             self.awaited_reply = entry
@@ -375,13 +380,20 @@ class Record(Struct, eq=False, weakref=True):
             call.awaited = None
             call.outcome = entry.result
         if entry.signalled and awaited:
-            taken = self.signal_for(awaited)
-            self.signals = tuple(signal for signal in self.signals if signal is not taken)
+            self._take_signal(awaited.name)
+
+    def _forward(self, entry: e.Forwarded) -> None:
+        if signal := self._take_signal(entry.name):
+            self.calls[entry.position].forwarded += ((entry.to, signal),)
+
+    def _take_signal(self, name: str | None) -> e.Signalled | None:
+        taken = self.signal_named(name)
+        self.signals = tuple(signal for signal in self.signals if signal is not taken)
+        return taken
 
     def _answer(self, entry: e.Answered) -> None:
         run = self.run
         self.calls[entry.position].result = entry.message
-        run.is_isolated = False
         if run.deaths and not entry.message.is_error:
             self._count_as_alive()
         if entry.usage is not NO_USAGE and entry.usage != NO_USAGE:

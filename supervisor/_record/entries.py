@@ -12,6 +12,7 @@ from typing import Any, Literal
 import msgspec
 
 from ...agents import Message, ToolCall, Usage
+from ...agents._base import dumps
 from ...agents._core import NO_USAGE
 
 Status = Literal["completed", "waiting", "limited", "failed", "cancelled"]
@@ -229,6 +230,8 @@ class Started(_Entry, frozen=True):
     delegated: bool = False
     idempotent: bool | None = None
     """How the tool was marked then. Format 1 does not say."""
+    signature: str | None = None
+    """That of an idempotent tool's parameters as they were."""
 
 
 class Unstarted(_Entry, frozen=True):
@@ -259,6 +262,21 @@ class Signalled(_Entry, frozen=True):
     by: str | None = None
     key: str | None = None
     """Of two with one name and key, only the first is recorded."""
+    verdict: Verdict | None = None
+    """If the value was reviewed before it was stored."""
+
+    @property
+    def text(self) -> str:
+        """The value as a model reads it."""
+        return self.value if isinstance(self.value, str) else dumps(self.value).decode()
+
+
+class Forwarded(_Entry, frozen=True):
+    """The oldest signal of this name is for the session `to`, a subagent under the call at `position`."""
+
+    position: int
+    name: str
+    to: str
 
 
 class Answered(_Entry, frozen=True):
@@ -287,6 +305,9 @@ class Resolved(_Entry, frozen=True):
 
 class Isolated(_Entry, frozen=True):
     """Its runners keep dying, so its next piece of work is done apart from that of other such sessions."""
+
+    survived: bool = False
+    """With this, that piece of work is over."""
 
 
 class Cancel(_Entry, frozen=True):
@@ -331,6 +352,7 @@ Entry = (
     | Awaited
     | Answered
     | Resolved
+    | Forwarded
     | Isolated
     | Ended
 )

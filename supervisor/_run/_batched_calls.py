@@ -197,7 +197,7 @@ class _BatchedCall:
 
     async def _ask_directly(self, choices: Sequence[Choice]) -> e.Ended | None:
         self._resolve()
-        async with self._run.isolated_if_suspect():
+        async with self._run.isolated_if_suspect(is_model_call=True):
             return await ask_model(self._run, self._run.agent, choices, self._messages, self._keep)
 
     def _is_past_deadline(self) -> bool:

@@ -3,7 +3,8 @@
 No call runs wider than its record allows, whatever has been deployed since:
 
 - An approval covers a call as its tool's parameters stood then. If they have changed, the call is refused.
-- A call that has started runs again only if its tool was idempotent then, and still is.
+- A call that has started runs again only if its tool was idempotent then, still is, and has the same
+  parameters.
 - A run is not resumed at all by an agent that lacks a tool which the record has promised to run.
 """
 
@@ -103,10 +104,11 @@ def _clear(run: RunContext, call: OpenCall) -> Cleared | Message:
 
 
 def _has_changed(tool: Tool, call: OpenCall, given: Object) -> bool:
-    """Whether the tool's parameters differ from those under which the call was decided or shown."""
+    """Whether the tool's parameters differ from those under which the call was shown, decided or started."""
     if call.asked:
         return _signature_for(call.asked.schema, given) != _signature_for(tool.parameters, given)
-    return call.decided is not None and call.decided.signature not in (None, _signature_of(tool))
+    last_seen = call.decided if call.started is None or call.started.signature is None else call.started
+    return last_seen is not None and last_seen.signature not in (None, signature_of(tool))
 
 
 def _signature_for(parameters: Mapping[str, Any], given: Collection[str]) -> str:
@@ -118,7 +120,7 @@ def _signature_for(parameters: Mapping[str, Any], given: Collection[str]) -> str
     return signature_of_schema({**parameters, "properties": properties, "required": []})
 
 
-def _signature_of(tool: Tool) -> str:
+def signature_of(tool: Tool) -> str:
     if id(tool) not in _signatures:
         _signatures[id(tool)] = signature_of_schema(tool.parameters)
         weakref.finalize(tool, _signatures.pop, id(tool))
@@ -144,7 +146,8 @@ async def _decide(run: RunContext, cleared: Cleared) -> None:
     request = PermissionRequest(
         call=proposed, session_id=run.id, metadata=run.record.metadata, deps=run.session.deps
     )
-    decision, final = await consult(run.services.permission, tool, request)
+    async with run.isolated_if_suspect():
+        decision, final = await consult(run.services.permission, tool, request)
     is_rewritten = call.rewritten is not None or final != with_defaults(tool, arguments)
     if isinstance(decision, Deny):
         run.claim.add(e.Decided(call.position, False, reason=decision.reason))
@@ -156,4 +159,4 @@ async def _decide(run: RunContext, cleared: Cleared) -> None:
         run.claim.add(e.Asked(call.position, decision.reason, shown, schema, is_rewritten, now, expires))
     else:
         rewritten = final if is_rewritten else None
-        run.claim.add(e.Decided(call.position, True, rewritten, signature=_signature_of(tool)))
+        run.claim.add(e.Decided(call.position, True, rewritten, signature=signature_of(tool)))

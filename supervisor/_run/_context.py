@@ -93,6 +93,11 @@ class RunContext(Struct, eq=False, kw_only=True):
         at_work = self.children.values() if self.children else ()
         return self.record.run.usage.total_tokens + sum(child.total_tokens for child in at_work)
 
+    @property
+    def is_waiting_for_model(self) -> bool:
+        """At the root, whether it or one of its subagents is in a `waiting_for_model` block."""
+        return self._model_waits > 0
+
     def repeats(self) -> int:
         """How often its latest call has had its latest result, if there is a limit on that."""
         if not self.config.limits.max_repeats:
@@ -123,10 +128,15 @@ class RunContext(Struct, eq=False, kw_only=True):
                 root._loans.close()
                 root._loans = None
 
-    def isolated_if_suspect(self) -> contextlib.AbstractAsyncContextManager[None]:
+    def isolated_if_suspect(
+        self, *, is_model_call: bool = False
+    ) -> contextlib.AbstractAsyncContextManager[None]:
         """A block of work that might kill the process. Suspects take turns, so a death names its cause."""
-        is_suspect = self.record.run.deaths and needs_isolation(self.record, self.config.limits)
-        return self._isolated() if is_suspect else _NOT_ISOLATED
+        if self.record.run.deaths and needs_isolation(
+            self.record, self.config.limits, is_model_call=is_model_call
+        ):
+            return self._isolated()
+        return _NOT_ISOLATED
 
     @contextlib.asynccontextmanager
     async def _isolated(self) -> AsyncGenerator[None]:
@@ -137,4 +147,5 @@ class RunContext(Struct, eq=False, kw_only=True):
             await self.claim.flush()
             yield
         finally:
+            self.claim.add(e.Isolated(survived=True))  # It is written no later than the next one's mark.
             self.services.isolation.release()

@@ -49,7 +49,7 @@ async def call_model(run: RunContext, choices: Sequence[Choice]) -> e.Ended | No
         return None
     if is_batched(run.agent.model):
         return await _ask_in_batch(run, choices, keep)
-    async with run.isolated_if_suspect():
+    async with run.isolated_if_suspect(is_model_call=True):
         if run.config.compact is None:
             return await ask_model(run, run.agent, choices, await _outgoing(run), keep)
         return await _ask_compacted(run, run.config.compact, choices, keep)

@@ -4,19 +4,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...agents import Agent, ConfigError
-from ...agents._agent import fingerprint_of, output_of, providers_of
+from ...agents._agent import fingerprint_of, output_of, providers_of, tools_of
 from ...agents._schema import Output
 from .._errors import CannotResume
 from .._journal import Claim
 from .._log import warn
-from .._policy import AGENT_OPTIONS, RunConfig, RunRequest, Screened, Start, config_for, screen
-from .._record import Below, Record, Result, earlier_result, result_of
+from .._policy import AGENT_OPTIONS, RESTRICTIONS, RunConfig, RunRequest, Screened, Start, config_for, screen
+from .._record import Below, Record, Result, earlier_result, is_unfinished, result_of
 from .._record import entries as e
-from .._sessions import check_monitor, opening_of
+from .._sessions import check_monitor, opening_of, read_below
 from ._clearance import check_has_tools
 from ._context import RunContext, Services
 from ._handoff import find_agent
 from ._state import SessionState
+from ._subagent import Delegate
 
 
 class Opening(Struct, eq=False):
@@ -54,7 +55,10 @@ class Opening(Struct, eq=False):
         if record.run.cancelling and not start.is_new_run:  # It only has to end, which needs nothing.
             claim.add(e.Resumed(self.request.worker))
             return self.config
-        config, terms = self._under_terms(record, start, services)
+        below: Below = await read_below(services.journal, record) if record.calls else {}
+        config, terms = self._under_terms(record, below, start, services)
+        if self.session.deps is not None and "deps" not in terms.live:
+            terms = replace(terms, live=(*terms.live, "deps"))
         if "notify" in self.config.options and start.is_new_run:
             await check_monitor(services.journal, terms)
         metadata = record.metadata if record.opened else self.session.metadata
@@ -68,7 +72,9 @@ class Opening(Struct, eq=False):
             claim.add(entry)
         return config
 
-    def _under_terms(self, record: Record, start: Start, services: Services) -> tuple[RunConfig, e.Terms]:
+    def _under_terms(
+        self, record: Record, below: Below, start: Start, services: Services
+    ) -> tuple[RunConfig, e.Terms]:
         """The config with what the record restores, and the terms to record. Raises `CannotResume`."""
         by_hand = self.request.kind == "step"
         if record.opened is None:
@@ -78,8 +84,10 @@ class Opening(Struct, eq=False):
                 root = record.opened.root or record.parent
                 raise ConfigError(f"it is a subagent's. Run session {root!r}, which goes on with it")
             config, terms = _restore(self.config, record, start, services)
-            if not start.is_new_run:
-                check_has_tools(record, agent_at_work(record, config, services))
+            if start.is_new_run:
+                config = _under_first_restrictions(config, record)
+            else:
+                _check_tree_has_tools(record, below, config, services)
         except ConfigError as error:
             raise CannotResume(f"session {record.id!r} was left as it is: {error}") from None
         if not (start.is_new_run or record.handed_off) and record.agent != config.agent.name:
@@ -111,6 +119,26 @@ def _restore(
         config = config_for(first, config.defaults).with_options(config.options)
         return config.restored(terms, start.inherits), None
     return config.restored(terms, start.inherits - AGENT_OPTIONS), None if start.is_new_run else terms
+
+
+def _under_first_restrictions(config: RunConfig, record: Record) -> RunConfig:
+    """Those that a session was created or forked with hold for all its runs."""
+    terms = record.opened.terms if record.opened else None
+    if terms is None or not terms.by_hand:
+        return config
+    is_handed_on = record.handed_off is not None and config.agent.name != terms.agent
+    return config.restored(terms, RESTRICTIONS - AGENT_OPTIONS if is_handed_on else RESTRICTIONS)
+
+
+def _check_tree_has_tools(record: Record, below: Below, config: RunConfig, services: Services) -> None:
+    """As `check_has_tools`, for a session and for the subagents that it waits for."""
+    agent = agent_at_work(record, config, services)
+    check_has_tools(record, agent)
+    for call in record.unanswered():
+        child = below.get(record.key_of(call))
+        tool = tools_of(agent).get(call.call.name)
+        if child and tool and isinstance(tool.function, Delegate) and is_unfinished(child):
+            _check_tree_has_tools(child, below, config.for_subagent(tool.function.agent), services)
 
 
 def agent_at_work(record: Record, config: RunConfig, services: Services) -> Agent:

@@ -3,7 +3,6 @@
 import attrs
 
 from ...agents import Message, Wait
-from ...agents._base import dumps
 from ...agents._core import NO_USAGE
 from .._policy import shorten
 from .._record import OpenCall, Record
@@ -13,11 +12,11 @@ from ._context import RunContext
 from ._reviews import review_result
 
 
-async def deliver(run: RunContext, call: OpenCall, result: Message) -> None:
+async def deliver(run: RunContext, call: OpenCall, result: Message, verdict: e.Verdict | None = None) -> None:
     """Answer a call with text from outside, once that has passed its review."""
-    if not (run.config.review or run.record.holds):
+    if not (run.config.review or run.record.holds or verdict):
         await answer(run, call, result)
-    elif reviewed := await review_result(run, call, result):
+    elif reviewed := await review_result(run, call, result, verdict):
         await answer(run, call, *reviewed)
 
 
@@ -46,12 +45,13 @@ async def end_waits(run: RunContext) -> None:
     """
     record = run.record
     for call in record.unanswered():
+        signal = record.signal_for(call.awaited) if call.awaited else None
         if call.awaited:
             _resolve(run, call, call.awaited)
         hold = record.hold_on("tool_result", call.position)
         held = hold.asked.held if hold and hold.asked else None
         if result := (held.result if held else call.outcome):
-            await deliver(run, call, result)
+            await deliver(run, call, result, signal.verdict if signal else None)
 
 
 def is_past_running(record: Record, call: OpenCall) -> bool:
@@ -62,8 +62,7 @@ def is_past_running(record: Record, call: OpenCall) -> bool:
 
 def _resolve(run: RunContext, call: OpenCall, awaited: e.Awaited) -> None:
     if signal := run.record.signal_for(awaited):
-        text = signal.value if isinstance(signal.value, str) else dumps(signal.value).decode()
-        run.claim.add(e.Resolved(call.position, True, call.call.result(text)))
+        run.claim.add(e.Resolved(call.position, True, call.call.result(signal.text)))
     elif awaited.deadline is not None and awaited.deadline <= run.claimed_at:
         text = (
             f"The wait timed out: no signal {awaited.name!r} came." if awaited.name else "The wait is over."

@@ -10,7 +10,7 @@ import attrs
 
 from ...agents import InvalidValue, Message, ToolCall, ToolError
 from ...agents._agent import failure, output_of
-from .._policy import BLOCKED_TEXT, Review, judge
+from .._policy import BLOCKED_TEXT, Review, is_killer, judge
 from .._record import UNREAD, OpenCall
 from .._record import entries as e
 from .._time import wall_time
@@ -27,7 +27,7 @@ _TEXT_SCHEMA = {
 async def review_inputs(run: RunContext) -> bool:
     """Review the inputs that no model has seen. Returns whether all of them have passed."""
     record = run.record
-    for index, verdict in record.unreviewed:
+    for index, verdict in list(record.unreviewed.items()):
         if not (verdict or run.config.review or record.holds):
             continue
         text = record.conversation[index].content
@@ -39,6 +39,8 @@ async def review_inputs(run: RunContext) -> bool:
 def answer_awaits_review(run: RunContext) -> bool:
     state = run.record.run
     if state.stop_reason != "stop" or state.is_answer_reviewed or state.cancelling:
+        return False
+    if is_killer(run.record, run.config.limits):
         return False
     return bool(run.config.review or run.config.accepted_only or run.record.holds)
 
@@ -67,9 +69,16 @@ async def review_answer(run: RunContext) -> None:
     return await run.listeners.answer_reviewed(text if is_accepted else None, is_changed=text != first_form)
 
 
-async def review_result(run: RunContext, call: OpenCall, result: Message) -> tuple[Message, e.Verdict] | None:
-    """A tool's result as the model may read it, or `None` while it is held for a person."""
-    outcome = await _outcome(run, e.Held("tool_result", call.position, result), result.content)
+async def review_result(
+    run: RunContext, call: OpenCall, result: Message, verdict: e.Verdict | None
+) -> tuple[Message, e.Verdict] | None:
+    """A tool's result as the model may read it, or `None` while it is held for a person.
+
+    With a `verdict`, the hooks have seen it already.
+    """
+    outcome = await _outcome(
+        run, e.Held("tool_result", call.position, result), result.content, verdict=verdict
+    )
     if outcome is None:
         return None
     verdict, text = outcome
@@ -89,8 +98,9 @@ async def _outcome(
     if verdict is None:
         about: dict[str, Any] = {"session_id": run.id, "metadata": record.metadata, "deps": run.session.deps}
         review = Review(kind=held.subject, text=text, output=output, **about)
-        with run.clock:
-            verdict, text = await judge(run.config.review, review)
+        async with run.isolated_if_suspect():
+            with run.clock:
+                verdict, text = await judge(run.config.review, review)
     if verdict.word != "ask":
         return verdict, text
     if held.result:  # Only the form that the hooks left is stored.

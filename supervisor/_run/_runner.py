@@ -23,7 +23,7 @@ from ...agents._base import describe, first_leaf
 from .. import _log
 from .._errors import JournalError, SessionBusy
 from .._journal import Claim
-from .._policy import RunConfig, backoff, ending_for, own_summariser
+from .._policy import RunConfig, backoff, ending_for, is_killer, own_summariser
 from .._record import Below, Finished, Result, output_name, result_of, state_after
 from .._record import entries as e
 from .._sessions import close_calls, expire_approvals, notifications, read_below
@@ -102,6 +102,10 @@ class Runner:
     @property
     def is_cancelled(self) -> bool:
         return self._ending is e.CANCELLED
+
+    @property
+    def is_waiting_for_model(self) -> bool:
+        return self.clock.started_at is not None and self.run.is_waiting_for_model
 
     def end_after_step(self) -> None:
         """Suspend the run once the step under way is over, so that no tool is cut short."""
@@ -236,7 +240,10 @@ class Runner:
         if agent is not self.opening.config.agent or self._handed_off:
             self._choices = choices_for(agent, self._services)
         self._handed_off = run.record.handed_off
-        run.agent = await instructed(agent, self.id, run.record.metadata, run.session.deps)
+        run.agent = agent
+        if callable(agent.instructions) and not is_killer(run.record, run.config.limits):
+            async with run.isolated_if_suspect():
+                run.agent = await instructed(agent, self.id, run.record.metadata, run.session.deps)
 
     def _ending_by_record(self) -> e.Ended | None:
         return ending_for(self.run.record, self.run.config.limits, self.run.repeats())
@@ -276,7 +283,7 @@ class Runner:
         try:
             try:
                 if ending.reason != "journal":
-                    if run.record.calls:
+                    if run.record.calls or run.record.holds:
                         with trio.CancelScope(shield=True):
                             below = await self._settle_calls(ending)
                     recorded = ended

@@ -3,14 +3,16 @@
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...agents import Agent, ConfigError, Message, Tool, ToolError
 from ...agents._agent import failure, text_instructions_of
 from ...agents._base import describe
 from .._errors import CannotResume, JournalError, SessionBusy
 from .._policy import RunRequest
-from .._record import OpenCall, Result, RunError
+from .._record import Below, OpenCall, Result, RunError, waits_to_forward_to
 from .._record import entries as e
+from .._sessions import read_below
 from ._attempts import choices_for
 from ._context import RunContext
 from ._state import SessionState
@@ -50,6 +52,7 @@ def as_tool_name(text: str) -> str:
 async def delegate(run: RunContext, call: OpenCall, to: Delegate, task: str) -> Message | e.Ended:
     """The call's result, or if the child has only paused, the ending with which its parent pauses too."""
     try:
+        await _forward_signals(run, call)
         result = await _run_child(run, run.record.key_of(call), to.agent, task)
     except (JournalError, SessionBusy) as error:
         return e.Ended("failed", "journal", str(error))
@@ -70,6 +73,22 @@ async def delegate(run: RunContext, call: OpenCall, to: Delegate, task: str) -> 
         run.error = result.error
         return e.Ended("failed", result.reason, str(result.error), paused=True)
     return failure(call.call, RunError(result))
+
+
+async def _forward_signals(run: RunContext, call: OpenCall) -> None:
+    """Pass on the signals that the call's subagents wait for. Across a crash, each still arrives once.
+
+    The record first sets a signal aside for one of them, and that is then posted under a key.
+    """
+    record, journal = run.record, run.services.journal
+    below: Below = await read_below(journal, record) if record.signals else {}
+    if child := below.get(record.key_of(call)):
+        for wait in waits_to_forward_to(record, child, below):
+            if wait.name and record.signal_named(wait.name):  # An earlier wait may have had the only one.
+                run.claim.add(e.Forwarded(call.position, wait.name, wait.session_id))
+        await run.claim.flush()
+    for number, (to, signal) in enumerate(call.forwarded):
+        await journal.post(to, replace(signal, key=f"{record.key_of(call)}:{number}"))
 
 
 async def _run_child(run: RunContext, id: str, agent: Agent, task: str) -> Result:

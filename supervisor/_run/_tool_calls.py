@@ -18,7 +18,7 @@ from .._policy import Failure, delay_after
 from .._record import awaiting_people, waiting_ending
 from .._record import entries as e
 from .._sessions import read_below
-from ._clearance import Cleared, clear_calls
+from ._clearance import Cleared, clear_calls, signature_of
 from ._context import RunContext
 from ._handoff import Handoff, hand_off
 from ._mail import Mailer, send_mail
@@ -106,7 +106,10 @@ async def _start(run: RunContext, cleared: Cleared) -> None:
     call, tool, arguments = cleared
     is_fresh = call.started is None
     if is_fresh:
-        run.claim.add(e.Started(call.position, isinstance(tool.function, Delegate), tool.idempotent))
+        signature = signature_of(tool) if tool.idempotent else None
+        run.claim.add(
+            e.Started(call.position, isinstance(tool.function, Delegate), tool.idempotent, signature)
+        )
     try:
         await run.claim.flush()
     except trio.Cancelled:

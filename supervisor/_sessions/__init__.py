@@ -4,7 +4,7 @@ from ._approvals import expire_approvals
 from ._closing import close_calls, end_run, notifications
 from ._history import Changes, Entry, Watch
 from ._host import Host
-from ._posts import agent_name, check_mailbox, check_monitor, open_once, opening_of, post_mail
+from ._posts import check_mailbox, check_monitor, name_of, open_once, opening_of, post_mail
 from ._queues import Dispatcher, TaskQueue, awaits_its_agent, is_placed_on, open_task_queue
 from ._reading import Standing, read_below, read_known, read_standing, root_of, standing_of
 from ._register import Register, StoredBatch, VendorBatch, change_register, read_register
@@ -24,7 +24,6 @@ __all__ = [
     "TaskQueue",
     "VendorBatch",
     "Watch",
-    "agent_name",
     "awaits_its_agent",
     "change_register",
     "check_mailbox",
@@ -33,6 +32,7 @@ __all__ = [
     "end_run",
     "expire_approvals",
     "is_placed_on",
+    "name_of",
     "notifications",
     "open_once",
     "open_sessions",

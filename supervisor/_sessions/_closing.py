@@ -6,7 +6,7 @@ from ...agents import Message
 from ...agents._core import NO_USAGE
 from .._errors import SessionBusy
 from .._journal import Claim, Journal, Letter
-from .._policy import Limits, shorten
+from .._policy import BLOCKED_TEXT, Limits, shorten
 from .._record import Finished, Record, is_unfinished, state_after
 from .._record import entries as e
 
@@ -17,6 +17,9 @@ async def close_calls(journal: Journal, claim: Claim, ended: e.Ended) -> None:
     """Answer the open calls of a run that is about to end, and cancel the subagents that they run."""
     how = "cancelled" if ended.status == "cancelled" else f"cancelled, as the run ended ({ended.reason})"
     record = claim.record
+    for hold in record.holds:
+        if hold.asked and hold.asked.held and hold.asked.held.subject == "answer":  # Nobody let it pass.
+            claim.add(e.Reviewed("answer", hold.asked.held.target, e.Verdict("deny", how), BLOCKED_TEXT))
     for call in record.unanswered():
         child = await _cancel_child(journal, record.key_of(call)) if call.is_delegated else None
         usage, cost = (child.run.usage, child.run.cost) if child else (NO_USAGE, None)

@@ -15,8 +15,7 @@ def fork_opening(record: Record, step: int | None) -> e.Opened:
     if terms:
         options = {name: value for name, value in terms.options.items() if name in RESTRICTIONS}
         live = tuple(name for name in terms.live if name in RESTRICTIONS)
-        is_first_agent = terms.agent == record.agent
-        terms = e.Terms(record.agent, "", options if is_first_agent else {}, live, by_hand=True)
+        terms = e.Terms(terms.agent, "", options, live, by_hand=True)
     history = _conversation_through(record, step)
     token = secrets.token_hex(8)
     return e.Opened(record.agent, token, record.metadata, terms=terms, forked_from=record.id, history=history)
@@ -47,5 +46,5 @@ def _first_unpassed(record: Record) -> int:
     """A text that a review is holding back must not get round it by way of a fork."""
     held = [hold.asked.held for hold in record.holds if hold.asked]
     indexes = [each.target for each in held if each and each.subject != "tool_result"]
-    indexes += [index for index, verdict in record.unreviewed if verdict]
+    indexes += [index for index, verdict in record.unreviewed.items() if verdict]
     return min(indexes, default=len(record.conversation) + len(record.calls))

@@ -54,15 +54,16 @@ class Entry:
     """Its other fields, as JSON."""
 
 
-def entries_of(session_id: str, lines: Sequence[Line], opened: e.Opened | None) -> list[Entry]:
-    """A history, in which each `asked` has its approval's id too. `opened` is for one that lacks its own."""
-    opened = next((line.entry for line in lines if isinstance(line.entry, e.Opened)), opened)
+async def entries_of(journal: Journal, session_id: str, lines: Sequence[Line]) -> list[Entry]:
+    """Some of a session's history, in which each `asked` has its approval's id too."""
     entries = [entry_of(session_id, line) for line in lines]
-    for entry in entries:
-        if entry.kind == "asked":
-            cast("dict[str, Any]", entry.details)["approval"] = approval_id(
-                Record(session_id, opened), entry.details["position"]
-            )
+    asked = [entry for entry in entries if entry.kind == "asked"]
+    opened = next((line.entry for line in lines if isinstance(line.entry, e.Opened)), None)
+    if asked and opened is None:
+        opened = (await read_known(journal, session_id)).record.opened
+    for entry in asked:
+        details = cast("dict[str, Any]", entry.details)
+        details["approval"] = approval_id(Record(session_id, opened), details["position"])
     return entries
 
 
@@ -151,11 +152,11 @@ class Watch:
         lines = await self._journal.history(self._id, self._after)
         if lines is None:
             raise UnknownSession(self._id)
-        for line in lines:
-            if line.number is not None:
-                self._fetched.append(entry_of(self._id, line))
-                self._after = line.number
-                self._may_be_over = not isinstance(line.entry, (e.Replied, e.Started, e.Began, e.Resumed))
+        recorded = [line for line in lines if line.number is not None]
+        self._fetched += await entries_of(self._journal, self._id, recorded)
+        for line in recorded[-1:]:
+            self._after = line.number or 0
+            self._may_be_over = not isinstance(line.entry, (e.Replied, e.Started, e.Began, e.Resumed))
 
     async def _is_over(self) -> bool:
         standing = await read_known(self._journal, self._id)

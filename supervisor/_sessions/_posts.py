@@ -10,7 +10,7 @@ from ...agents import Agent, ConfigError, Message
 from ...agents._base import Object, check_type, clean, dumps, loads, too_deep
 from .._errors import UnknownSession
 from .._journal import Journal
-from .._policy import ReviewHook, Screened, screen
+from .._policy import BLOCKED_TEXT, Review, ReviewHook, Screened, judge, screen
 from .._record import Record
 from .._record import entries as e
 
@@ -20,13 +20,21 @@ MAX_SIGNAL_BYTES = 1_000_000
 MAX_LABEL = 500
 
 
-def agent_name(agent: Agent | str) -> str:
+def name_of(agent: Agent | str) -> str:
     """The name under which a job is left for some other process."""
     name = agent.name if isinstance(agent, Agent) else agent
     if not isinstance(name, str) or not name:  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ConfigError(f"the first argument must name an agent that the workers have, not {agent!r}")
     check_label("an agent's name", name)
     return name
+
+
+def check_agent(record: Record, name: str) -> None:
+    """Raises `ConfigError` if the session was a job for some other agent."""
+    if record.opened and name not in (record.opened.agent, record.agent):
+        raise ConfigError(
+            f"session {record.id!r} already exists, for the agent {record.agent!r}. Give this job another id"
+        )
 
 
 def opening_of(agent: str, metadata: Object, terms: e.Terms | None, input: Screened) -> e.Opened:
@@ -56,6 +64,8 @@ async def post_mail(
     key: str | None,
     review: Sequence[ReviewHook],
     deps: Any,
+    *,
+    has_runs_hooks: bool = False,
 ) -> None:
     """Check mail, put it before any `review` hooks, and record it as they left it."""
     if message.role == "tool":
@@ -64,7 +74,26 @@ async def post_mail(
     check_type("wake", wake, bool)
     check_mailbox(record, e.Mailed(message, wake))
     (mail,) = (await screen(review, (message,), record.id, record.metadata, deps)).as_mail()
-    await journal.post(record.id, replace(mail, wake=wake, key=key))
+    verdict = mail.verdict if has_runs_hooks else _if_final(mail.verdict, record)
+    await journal.post(record.id, replace(mail, wake=wake, key=key, verdict=verdict))
+
+
+async def screen_signal(record: Record, signal: e.Signalled, review: Sequence[ReviewHook]) -> e.Signalled:
+    """The signal as the `review` hooks leave it. Its value is to be a tool's result."""
+    if not review:
+        return signal
+    about = Review(kind="tool_result", text=signal.text, session_id=record.id, metadata=record.metadata)
+    verdict, text = await judge(review, about)
+    text = BLOCKED_TEXT if verdict.word == "deny" else text
+    return replace(
+        signal, value=signal.value if text == signal.text else text, verdict=_if_final(verdict, record)
+    )
+
+
+def _if_final(verdict: e.Verdict | None, record: Record) -> e.Verdict | None:
+    """Only a denial is, where the run has review hooks of its own that have yet to see the text."""
+    has_own_hooks = record.terms is not None and "review" in record.terms.live
+    return None if has_own_hooks and verdict and verdict.word != "deny" else verdict
 
 
 def signal_of(name: str, value: Any, key: str | None, by: str | None) -> e.Signalled:

@@ -22,7 +22,7 @@ from .._record import NOW, Queued, Record, Result, Waiting, earlier_result, resu
 from .._record import entries as e
 from ._history import Changes
 from ._host import Host
-from ._posts import agent_name, check_monitor, open_once, opening_of
+from ._posts import check_monitor, name_of, open_once, opening_of
 from ._reading import Standing, read_known, read_standing
 from ._sessions import Sessions
 
@@ -70,7 +70,7 @@ class TaskQueue(Host):
 
     def placement(self, agent: Agent | str, options: Mapping[str, Any]) -> e.Placed:
         """Raises `ConfigError` for an option that is wrong, or that cannot cross."""
-        placed = e.Placed(self._name, agent_name(agent), portable_options(options))
+        placed = e.Placed(self._name, name_of(agent), portable_options(options))
         if not isinstance(placed.options.get("group", ""), str):
             raise ConfigError("group crosses to another machine only as a string")
         if placed.options.get("tools") == []:

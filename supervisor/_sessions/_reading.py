@@ -1,10 +1,11 @@
 """Reading a session along with the subagents that it waits for."""
 
+import contextlib
 from collections.abc import Iterable
 
 from msgspec import Struct
 
-from .._errors import UnknownSession
+from .._errors import JournalError, SessionBusy, UnknownSession
 from .._journal import Journal, Stored
 from .._record import Below, Lifecycle, Record, Waiting, due_at, is_under_way, lifecycle, open_children
 from .._time import wall_time
@@ -59,6 +60,19 @@ async def read_below(journal: Journal, record: Record) -> Below:
         level = [stored.record for stored in await journal.read_many(ids) if stored]
         below |= {each.id: each for each in level}
     return below
+
+
+async def check_not_awaited(journal: Journal, id: str) -> None:
+    """Raises `SessionBusy` for a subagent whose parent, missing it, would have its task done again."""
+    (info,) = await journal.infos([id])
+    if info is None or info.parent is None:
+        return
+    with contextlib.suppress(JournalError):  # A parent that is damaged never goes on.
+        parent = await journal.read(info.parent)
+        if parent and id in open_children(parent.record):
+            raise SessionBusy(
+                f"session {info.parent!r} waits for its subagent {id!r}; cancel or forget that one"
+            )
 
 
 async def root_of(journal: Journal, record: Record) -> str:

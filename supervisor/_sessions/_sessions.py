@@ -51,16 +51,18 @@ from ._forks import fork_opening
 from ._history import Changes, Entry, Watch, entries_of, entry_of
 from ._host import Host
 from ._posts import (
-    agent_name,
+    check_agent,
     check_label,
     check_mailbox,
     check_monitor,
+    name_of,
     open_once,
     opening_of,
     post_mail,
+    screen_signal,
     signal_of,
 )
-from ._reading import Standing, read_below, read_known, root_of, standing_of
+from ._reading import Standing, check_not_awaited, read_below, read_known, root_of, standing_of
 from ._register import VendorBatch, read_register
 
 MAX_PAGE = 10_000
@@ -158,8 +160,7 @@ class Sessions:
         lines = await self._journal.history(id, -1 if after is None else after)
         if lines is None:
             raise UnknownSession(id)
-        lacks_opening = after is not None and any(isinstance(line.entry, e.Asked) for line in lines)
-        return entries_of(id, lines, (await self._read(id)).opened if lacks_opening else None)
+        return await entries_of(self._journal, id, lines)
 
     def watch(self, id: str | int, after: int | None = None, *, follow: bool = False) -> Watch:
         """The entries numbered above `after`, as they are recorded, for `async for`.
@@ -222,18 +223,20 @@ class Sessions:
 
     @protected
     async def submit(
-        self, agent: Agent | str, input: Input, *, delay: float = 0, **options: Unpack[JobOptions]
+        self, agent_name: Agent | str, input: Input, *, delay: float = 0, **options: Unpack[JobOptions]
     ) -> str:
         """Record a job for whichever supervisor has the agent of that name, and return its id.
 
         It is queued until then, and for at least `delay` seconds. Its options must be JSON. The same id
         and input again changes nothing.
         """
-        name = agent_name(agent)
+        name = name_of(agent_name)
         check_number("delay", delay, zero=True)
         job = Job(input, **options)
         if not job.input:
             raise ConfigError("a job needs some input")
+        if job.options.get("rerun"):
+            raise ConfigError("submit takes no rerun=; to have a session go on, send it mail with wake=True")
         terms = e.Terms(name, options=portable_options(job.options))
         id = checked(job.options, "id") or secrets.token_hex(8)
         metadata = checked(job.options, "metadata", {})
@@ -249,6 +252,7 @@ class Sessions:
                 known = await self._journal.read(id)
         if known:
             check_input(known.record, job.input)
+            check_agent(known.record, name)
         await self._host.nudge(id)
         return id
 
@@ -286,10 +290,8 @@ class Sessions:
         signal = signal_of(name, value, key, by)
         await trio.lowlevel.checkpoint()
         record = await self._read(id)
-        waits = waits_of(record, await read_below(self._journal, record))
-        waiting = (wait.session_id for wait in waits if wait.kind == "signal" and wait.name == name)
         check_mailbox(record, signal)
-        await self._journal.post(next(waiting, record.id), signal)
+        await self._journal.post(record.id, await screen_signal(record, signal, self._host.review))
         await self._host.nudge(await root_of(self._journal, record))
 
     @protected
@@ -323,9 +325,13 @@ class Sessions:
 
     @protected
     async def forget(self, id: str | int) -> None:
-        """Delete a session, if there is one, and its subagents. Raises `SessionBusy` while it runs."""
+        """Delete a session, if there is one, and its subagents.
+
+        Raises `SessionBusy` while it runs, and for a subagent's session while its parent waits for it.
+        """
         await trio.lowlevel.checkpoint()
         id = checked_id(id)
+        await check_not_awaited(self._journal, id)
         await self._journal.forget(id)
         await self._host.nudge(id)
 

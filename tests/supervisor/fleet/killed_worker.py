@@ -9,7 +9,7 @@ import trio
 
 from creche.agents import ToolContext, Wait, tool
 from creche.agents.testing import call
-from creche.supervisor import Rules, open_supervisor
+from creche.supervisor import Allow, Ask, open_supervisor
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from scripts import agent_playing
@@ -39,11 +39,21 @@ async def ship(context: ToolContext) -> str:
 @tool(idempotent=True)
 async def parse(context: ToolContext) -> str:
     """Parse a file, with a library that crashes on one of them."""
+    await die_for("poison for a tool", context.session_id)
+    return "parsed"
+
+
+async def die_for(poison, session_id):
     await trio.sleep(0.05)
-    if context.session_id == "poison":
+    if session_id == poison:
         os.kill(os.getpid(), signal.SIGKILL)
     await trio.sleep(0.1)
-    return "parsed"
+
+
+async def permission(request):
+    if request.call.name == "parse":
+        await die_for("poison for a hook", request.session_id)
+    return Ask("money") if request.call.name == "ship" else Allow()
 
 
 AGENTS = [
@@ -58,7 +68,6 @@ AGENTS = [
 
 
 async def main():
-    permission = Rules(allow=["*"], ask=["ship"])
     async with open_supervisor(journal=JOURNAL, agents=AGENTS, permission=permission, max_sessions=40):
         await trio.sleep_forever()
 

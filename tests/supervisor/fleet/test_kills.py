@@ -62,8 +62,9 @@ async def test_a_thousand_sessions_get_through_a_signal_a_timer_and_an_approval(
         assert shipments[result.session_id] if shipped == "shipped" else "outcome is unknown" in shipped
 
 
-async def test_a_session_that_kills_its_process_is_failed_and_takes_no_other_with_it(tmp_path, start_worker):
-    ids = ["a", "b", "poison", "c", "d"]
+@pytest.mark.parametrize("poison", ["poison for a tool", "poison for a hook"])
+async def test_a_session_that_kills_its_process_is_failed_and_takes_no_other(tmp_path, start_worker, poison):
+    ids = ["a", "b", poison, "c", "d"]
     async with open_sessions(tmp_path / "runs.db") as sessions:
         await for_each(lambda id: sessions.submit("parser", "go", id=id), ids)
         worker, starts = start_worker(), 1
@@ -72,5 +73,5 @@ async def test_a_session_that_kills_its_process_is_failed_and_takes_no_other_wit
                 worker, starts = start_worker(), starts + 1
             assert starts <= 6
             await trio.sleep(0.05)
-        result = await sessions.result("poison")
+        result = await sessions.result(poison)
     assert (result.reason, "processes in a row died" in str(result.error)) == ("crash", True)

@@ -6,9 +6,9 @@ import pytest
 import structlog
 import trio
 
-from creche.agents import ConfigError, ToolContext, Wait
-from creche.agents.testing import call
-from creche.supervisor import AsyncioPool, Budget, Pool, open_sessions, open_supervisor
+from creche.agents import Agent, ConfigError, ToolContext, Wait
+from creche.agents.testing import ScriptedModel, call
+from creche.supervisor import AsyncioPool, Budget, Pool, RateLimit, open_sessions, open_supervisor
 from scripts import agent_playing, reaches
 
 
@@ -165,3 +165,15 @@ def test_an_asyncio_pool_does_too(tmp_path):
         assert set(loops) == {asyncio.get_running_loop()}
 
     asyncio.run(main())
+
+
+async def test_sessions_whose_model_is_throttled_leave_room_for_other_agents(autojump_clock):
+    scarce = Agent(ScriptedModel(lambda _: "done", name="scarce"), name="slow")
+    quick, limits = agent_playing(), {"scarce": RateLimit(requests_per_minute=1)}
+    async with open_supervisor(agents=[scarce, quick], max_sessions=2, rate_limits=limits) as supervisor:
+        for _ in range(10):
+            await supervisor.sessions.submit("slow", "go")
+        await trio.sleep(5)
+        await supervisor.sessions.result(await supervisor.sessions.submit("support", "go"))
+        assert (await supervisor.sessions.counts(agent="slow"))["queued"] == 7
+    assert quick.model.called_at == [5]

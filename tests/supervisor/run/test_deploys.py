@@ -9,7 +9,17 @@ import trio
 
 from creche.agents import Agent, ConfigError, tool
 from creche.agents.testing import call
-from creche.supervisor import Allow, Ask, Limits, Rules, open_sessions, open_supervisor, subagent
+from creche.supervisor import (
+    Allow,
+    Ask,
+    Limits,
+    Rules,
+    SessionBusy,
+    handoff,
+    open_sessions,
+    open_supervisor,
+    subagent,
+)
 from scripts import agent_playing, playing, reaches
 
 ASK_FOR_REFUNDS = Rules(allow=["*"], ask=["refund"])
@@ -273,3 +283,70 @@ async def test_a_parent_lists_only_the_approvals_that_are_still_open(journal, pa
         assert (await supervisor.get("s")).approvals == [second]
         info = await reaches(supervisor.sessions, "s", "waiting")
         assert [wait.name for wait in info.waits] == [second.id]
+
+
+async def test_a_process_whose_subagent_lacks_an_approved_tool_leaves_the_whole_tree(journal, parent, ran):
+    async with open_supervisor(journal=journal, permission=ASK_FOR_REFUNDS) as supervisor:
+        approvals = (await supervisor.run(parent, "go", id="s")).approvals
+    async with open_sessions(journal) as sessions:
+        for approval in approvals:
+            await sessions.decide(approval.id, Allow())
+        with pytest.raises(SessionBusy, match="session 's' waits for its subagent"):
+            await sessions.forget(approvals[0].session_id)
+    with pytest.raises(ConfigError, match="the agent 'clerk' has no such tool"):
+        await resumed(journal, agent_playing(None, tools=[subagent(agent_playing(name="clerk"))]))
+    async with open_supervisor(journal=journal, agents=[parent]) as supervisor:
+        assert (await supervisor.sessions.result("s")).status == "completed"
+    assert len(ran) == 2
+
+
+async def test_an_interrupted_idempotent_call_does_not_run_again_with_another_default(journal, ran):
+    async def refund(order: int, amount: int = 10) -> str:
+        """Refund an order."""
+        scope.cancel()
+        await trio.sleep_forever()
+
+    async with open_supervisor(journal=journal) as supervisor:
+        with trio.CancelScope() as scope:
+            agent = agent_playing(call("refund", order=17), tools=[tool(refund, idempotent=True)])
+            await supervisor.run(agent, "go", id="s")
+    changed = tool(later_refunds(ran)[0], name="refund", idempotent=True)
+    assert "outcome is unknown" in (await resumed(journal, agent_playing(None, tools=[changed]))).output
+    assert ran == []
+
+
+async def test_the_tools_that_a_session_was_created_with_hold_for_all_its_runs(journal, wiping, ran):
+    agent = agent_playing("Hello.", call("wipe"), tools=wiping.tools)
+    async with open_supervisor(journal=journal) as supervisor:
+        await (await supervisor.create(agent, id="s", tools=["refund"])).run("Hello")
+    async with open_supervisor(journal=journal) as supervisor:
+        result = await (await supervisor.create(agent, id="s")).run("Wipe it all")
+    assert ("no tool named 'wipe'" in result.output, ran) == (True, [])
+
+
+async def test_a_fork_keeps_the_first_agents_restriction_after_a_handoff(wiping, ran):
+    second = agent_playing(
+        None, "Hello.", call("handoff_to_support"), name="second", tools=[handoff("support")]
+    )
+    lines = call("handoff_to_second"), None, None, call("wipe")
+    first = agent_playing(*lines, tools=[*wiping.tools, handoff(second)])
+    async with open_supervisor(agents=[first]) as supervisor:
+        await supervisor.sessions.result(
+            await supervisor.sessions.submit("support", "go", id="s", tools=["handoff_to_second"])
+        )
+        fork = await supervisor.create(second, id=await supervisor.sessions.fork("s"))
+        with pytest.raises(ConfigError, match="left as it is"):
+            await fork.run("Go back")
+    assert ran == []
+
+
+async def test_a_session_that_had_deps_is_not_taken_up_without_them(journal, refund, ran):
+    agent = agent_playing(call("refund", order=17), tools=[refund])
+    await approved(journal, agent, deps="a database")
+    with structlog.testing.capture_logs() as logs, trio.fail_after(60):
+        async with open_supervisor(journal=journal, agents=[agent]):
+            while not logs:
+                await trio.sleep(0.01)
+    assert ("give the supervisor a deps hook" in logs[0]["error"], ran) == (True, [])
+    async with open_supervisor(journal=journal, agents=[agent], deps=lambda _: "a database") as supervisor:
+        assert (await supervisor.sessions.result("s")).output == "refunded"

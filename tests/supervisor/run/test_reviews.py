@@ -230,3 +230,54 @@ async def test_a_reader_can_choose_to_see_only_accepted_text(autojump_clock):
     assert [each.chunk.text for each in before_the_end if isinstance(each, events.Streamed)] == ["Use [card]"]
     assert "Bad." not in repr(before_the_end)
     assert CARD not in repr(before_the_end)
+
+
+async def pause() -> Wait:
+    """Wait for the word."""
+    return Wait("go")
+
+
+@pytest.mark.parametrize("answer", [Rewrite("[card]"), Deny("no"), Ask("look")], ids=repr)
+async def test_a_signals_value_is_reviewed_once_and_before_it_is_stored(tmp_path, answer):
+    asked = []
+
+    def review(it):
+        asked.append(it.kind)
+        return answer if it.kind == "tool_result" else Allow()
+
+    async with open_supervisor(journal=tmp_path / "runs.db", review=review) as supervisor:
+        await supervisor.run(agent_playing(call("pause"), tools=[pause]), "go", id="s")
+        await supervisor.sessions.signal("s", "go", {"card": CARD})
+        result = await supervisor.sessions.result("s", through_waits=False)
+    assert asked.count("tool_result") == 1
+    if isinstance(answer, Ask):
+        assert CARD in result.approvals[0].call.arguments["text"]
+    else:
+        assert result.output.endswith("[card]" if isinstance(answer, Rewrite) else "withheld its result: no")
+        assert CARD.encode() not in (tmp_path / "runs.db").read_bytes()
+
+
+async def test_mail_and_signals_that_the_supervisors_hook_allows_still_meet_the_runs_own(autojump_clock):
+    async with open_supervisor(review=lambda _: Allow()) as supervisor:
+        await supervisor.run(agent_playing(call("pause"), tools=[pause]), "go", id="s", review=redact)
+        await supervisor.sessions.send("s", CARD)
+        await supervisor.sessions.signal("s", "go", CARD)
+        assert said((await supervisor.sessions.result("s")).conversation[2:]) == ["[card]"] * 3
+
+
+async def test_a_fork_is_no_way_round_a_review(autojump_clock):
+    agent = agent_playing()
+    async with open_supervisor() as supervisor:
+        fork = await supervisor.sessions.fork(await supervisor.sessions.submit("nobody", CARD))
+        assert (await supervisor.run(agent, id=fork, review=redact)).output == "[card]"
+    assert said(agent.model.requests[0].messages) == ["[card]"]
+
+
+async def test_an_answer_that_was_held_when_its_run_was_cancelled_is_not_kept(autojump_clock):
+    agent = agent_playing("A secret")
+    async with open_supervisor() as supervisor:
+        session = await supervisor.create(agent)
+        await session.run("go", review=on("answer", Ask("look")))
+        await session.cancel()
+        await session.run("again")
+    assert "A secret" not in said(agent.model.requests[-1].messages)

@@ -192,7 +192,9 @@ async def test_a_throttled_subagent_lends_its_parents_place_to_other_models(auto
     child = Agent(ScriptedModel(lambda _: "done", name="scarce"), name="child")
     parent = agent_playing(call("child", task="Do it"), tools=[subagent(child)])
     other = Agent(ScriptedModel(["at once"], name="other"))
-    async with open_supervisor(max_sessions=2, rate_limits={"scarce": RateLimit(requests_per_minute=2)}) as supervisor:
+    async with open_supervisor(
+        max_sessions=2, rate_limits={"scarce": RateLimit(requests_per_minute=2)}
+    ) as supervisor:
         for _ in range(4):
             await supervisor.spawn(parent, "go")
         await trio.sleep(1)

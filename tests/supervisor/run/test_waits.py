@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from creche.agents import ConfigError, Wait
+from creche.agents import ConfigError, Wait, tool
 from creche.agents.testing import call
 from creche.supervisor import Allow, AlreadyDecided, Ask, Limits, open_sessions, open_supervisor, subagent
 from scripts import agent_playing, reaches, said
@@ -196,3 +196,43 @@ async def test_a_bad_signal_is_refused_and_records_nothing(autojump_clock, id, n
             await supervisor.sessions.signal(id, name, value)
         assert await supervisor.sessions.record("s") == before
         await reaches(supervisor.sessions, "s", "waiting")
+
+
+async def test_a_sequential_call_behind_a_wait_rests_until_that_has_ended(autojump_clock):
+    async def ship() -> str:
+        """Ship."""
+        return f"shipped at {trio.current_time():g}"
+
+    tools = [tool(each, sequential=True) for each in (wait, ship)]
+    async with open_supervisor() as supervisor:
+        await supervisor.run(
+            agent_playing([call("wait", timeout=9), call("ship")], tools=tools), "go", id="s"
+        )
+        assert (await supervisor.sessions.result("s")).output == "shipped at 9"
+        assert [entry.kind for entry in await supervisor.sessions.record("s")].count("resumed") == 1
+
+
+def chain_of_three(*lines):
+    """A session's subagent has one of its own, which plays `lines`. Then the session waits for `paid`."""
+    grandchild = waiter(*lines, name="grandchild", latency=0.05)
+    child = agent_playing(call("grandchild", task="Collect"), name="child", tools=[subagent(grandchild)])
+    script = call("child", task="Collect"), call("wait", name="paid", timeout=0.1)
+    return agent_playing(*script, tools=[wait, subagent(child)])
+
+
+@pytest.mark.parametrize("is_journaled", [False, True])
+@pytest.mark.parametrize("is_early", [False, True])
+async def test_a_signal_for_a_subagent_arrives_once_whenever_and_however_often_it_is_sent(
+    tmp_path, is_early, is_journaled
+):
+    agent = chain_of_three(call("wait", name="paid"))
+    async with open_supervisor(journal=tmp_path / "runs.db" if is_journaled else None) as supervisor:
+        session = await supervisor.create(agent, "go", id="s")
+        if is_early:
+            await supervisor.sessions.signal("s", "paid", "forty", key="event-1")
+        await session.run()
+        await supervisor.sessions.signal("s", "paid", "forty", key="event-1")
+        await supervisor.sessions.signal("s", "paid", "forty", key="event-1")
+        result = await supervisor.sessions.result("s")
+    results = said(message for message in result.conversation if message.role == "tool")
+    assert results == ["forty", "The wait timed out: no signal 'paid' came."]

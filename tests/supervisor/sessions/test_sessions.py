@@ -89,6 +89,8 @@ async def test_a_submitted_job_runs_once_however_often_it_is_submitted(sessions)
     assert info.created <= info.updated
     with pytest.raises(ConfigError, match="already exists, with other input"):
         await sessions.submit("shop", "something else", id="s")
+    with pytest.raises(ConfigError, match="already exists, for the agent 'shop'"):
+        await sessions.submit(agent_name="echo", input="go", id="s")
 
 
 async def test_a_job_for_an_agent_that_nobody_has_stays_queued(sessions):
@@ -109,6 +111,7 @@ async def test_a_job_for_an_agent_that_nobody_has_stays_queued(sessions):
         ("echo", "go", {"temperature": "hot"}, "temperature"),
         ("echo", "go", {"metadata": {"a": object()}}, "metadata must be"),
         ("echo", "go", {"prioirty": 1}, "priority"),
+        ("echo", "go", {"rerun": True}, "takes no rerun"),
         ("echo", "go", {"notify": "nobody"}, "no session 'nobody'"),
     ],
 )
@@ -156,6 +159,8 @@ async def test_the_record_says_who_decided_and_when_and_the_second_to_answer_is_
         await sessions.decide(approval.id, Deny("no"), by="night shift")
     assert (await sessions.result("s")).output == "refunded"
     record = await sessions.record("s")
+    watched = [entry async for entry in sessions.watch("s", after=0) if entry.kind == "asked"]
+    assert [entry.details["approval"] for entry in watched] == [approval.id]
     (decided,) = [entry for entry in record if entry.kind == "decided"]
     assert (decided.by, decided.at) == ("day shift", pytest.approx(answer.at, abs=1))
     assert [entry.number for entry in record] == list(range(len(record)))
