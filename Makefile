@@ -20,7 +20,7 @@ console: .venv-console/.installed
 
 # The tests that need no model, no server program, no browser and no other Python.
 test: .venv/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # The rest, against the local model, llama.cpp, Ollama, PostgreSQL and Temporal.
 test-servers: .servers/.installed .servers/postgres/bin/postgres .venv/.installed
@@ -39,7 +39,7 @@ test-browser: .venv/.installed
 test-packaging: .pythons/3.11/.installed .pythons/3.13/.installed .venv/.installed
 	CRECHE_PYTHONS="$(CURDIR)/.pythons" $(BIN)/pytest -m packaging tests/packaging
 
-# Speed, memory and survival, beside four other frameworks. ARGS=--help lists the parts and options.
+# Speed, memory and survival, beside other frameworks. ARGS=--help lists the parts and options.
 bench: .venv/.installed $(CRECHE_PEERS)/.installed
 	CRECHE_PEERS="$(CRECHE_PEERS)" $(BIN)/python tests/benchmarks/run.py $(ARGS)
 

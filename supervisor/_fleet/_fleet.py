@@ -99,7 +99,7 @@ class Fleet:
         """
         if opening.parent is None and opening.request.kind != "due":
             self.check_open()
-        if result := await self._standing_result(opening):
+        if result := await self._recorded_result(opening):
             return result
         while runner := self._runner_to_join(opening):
             await runner.done.wait()
@@ -120,7 +120,7 @@ class Fleet:
                 task_status.started(result)
 
         self.check_open()
-        return await self._standing_result(opening) or await self.nursery.start(run)
+        return await self._recorded_result(opening) or await self.nursery.start(run)
 
     @protected
     async def adopt(self, opening: Opening, on_recorded: Callable[[], None] | None) -> Result:
@@ -206,7 +206,7 @@ class Fleet:
     ) -> Result:
         return await self.run(Opening(session, config, request, parent))
 
-    async def _standing_result(self, opening: Opening) -> Result | None:
+    async def _recorded_result(self, opening: Opening) -> Result | None:
         """The record's result, if there is nothing to do. This needs no claim, and writes nothing."""
         session, request = opening.session, opening.request
         if session.is_new or request.adds_input:
@@ -220,7 +220,7 @@ class Fleet:
         if request.start_on(standing.record) and not standing.is_blocked:
             return None
         session.record = standing.record
-        result = opening.standing_result(standing.record, standing.below, self.services)
+        result = opening.recorded_result(standing.record, standing.below, self.services)
         if result.status == "waiting" and session.id not in self.parking:  # It keeps its first options.
             self._park(opening, opening.config, result)
         elif isinstance(standing.state, Finished) and not standing.record.is_woken:

@@ -217,7 +217,7 @@ class MemoryJournal:
         return session.opened or entry
 
     def _post(self, session: _Session, entry: e.Post) -> e.Post:
-        if (key := e.key_of(entry)) is not None:
+        if (key := e.post_key(entry)) is not None:
             session.posts_by_key = session.posts_by_key or {}
             if key in session.posts_by_key:
                 return session.posts_by_key[key]

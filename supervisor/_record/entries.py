@@ -365,7 +365,7 @@ AWAITING_APPROVAL = Ended("waiting", "approval")
 AWAITING_BATCH = Ended("waiting", "batch")
 
 
-def key_of(post: Post) -> str | None:
+def post_key(post: Post) -> str | None:
     """What makes two posts to a session the same one. `None` if every such post is new."""
     match post:
         case Opened():

@@ -30,7 +30,7 @@ class Opening(Struct, eq=False):
     is_adopted: bool = False
     """Whether the scheduler took it up, so that all it needs is in its record."""
 
-    def standing_result(self, record: Record, below: Below, services: Services) -> Result:
+    def recorded_result(self, record: Record, below: Below, services: Services) -> Result:
         """What the caller gets when there is nothing to run."""
         earlier = self.earlier_result(record, services)
         shape = shape_of(record, self.config, services)

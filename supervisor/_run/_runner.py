@@ -179,7 +179,7 @@ class Runner:
             if config is None:
                 await claim.release()
         if config is None:
-            return opening.standing_result(
+            return opening.recorded_result(
                 claim.record, await read_below(services.journal, claim.record), services
             )
         opening.session.is_new = False

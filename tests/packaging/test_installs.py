@@ -74,6 +74,15 @@ def test_another_route_or_python(route, python, new_venv, request, tmp_path):
     check_the_main_job(new_venv(python, request.getfixturevalue(route)), tmp_path)
 
 
+def test_the_wheel_with_all_its_extras(project, new_venv, wheel, tmp_path):
+    extras = project["optional-dependencies"]
+    assert Requirement(*extras["all"]).extras == extras.keys() - {"all", "dev", "docs"}
+    venv = new_venv("3.11", f"{wheel}[all]")
+    modules = ", ".join(f"creche.supervisor.{name}" for name in ("batch", "cluster", "console", "otel"))
+    venv.run("python", "-c", f"import {modules}")
+    check_the_main_job(venv, tmp_path)
+
+
 def test_the_lowest_declared_versions(project, new_venv, wheel, tmp_path):
     pins = []
     for requirement in map(Requirement, project["dependencies"]):

@@ -25,7 +25,7 @@ class NewPost(NamedTuple):
     @classmethod
     def of(cls, id: str, entry: e.Post, at: float) -> Self:
         """Raises `ConfigError` for an entry that cannot be stored."""
-        key = e.key_of(entry)
+        key = e.post_key(entry)
         return cls(id, entry, encode(entry, at), at, secrets.token_hex(8) if key is None else key_of(key))
 
 
