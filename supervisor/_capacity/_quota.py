@@ -95,9 +95,12 @@ class Quota(Struct):
         lacking = self.cost(sent.size) - max(remaining, 0)
         return lacking >= -2 * _RESERVE * self.limit  # What remains is rounded, or only estimated.
 
-    def learn_wait(self, sent: Sent, wait: float) -> None:
-        """A wait that is far longer than a trickle would need shows a fixed window."""
-        if wait > 1 + 2 * self.cost(sent.size) / self.rate:
+    def learn_from_refusal(self, sent: Sent, wait: float) -> None:
+        """This limit has refused a request, and asked for a `wait`."""
+        if self._told_of is sent and self._told >= self.cost(sent.size):  # It costs more than was thought.
+            self._tariff = 0
+            self._errors.clear()
+        if wait > 1 + 2 * self.cost(sent.size) / self.rate:  # Far longer than a trickle would need.
             self._is_windowed = True
             self._ours = 1
 
@@ -139,9 +142,10 @@ class Quota(Struct):
     def _learn_from_error(self, before: Sent, since: Sequence[Sent], remaining: float) -> None:
         """Compare what remains with what each tariff foretold at the last reading."""
         surpluses = [remaining - self._foretold(tariff, before, since) for tariff in self.tariffs]
-        for index, surplus in enumerate(surpluses):
-            self._errors[index] = 0.8 * self._errors.get(index, 0) + abs(surplus)
-        self._tariff = min(self._errors, key=self._errors.__getitem__)
+        if not before.is_void:  # Those sent just after a refused request may have arrived before it.
+            for index, surplus in enumerate(surpluses):
+                self._errors[index] = 0.8 * self._errors.get(index, 0) + abs(surplus)
+            self._tariff = min(self._errors, key=self._errors.__getitem__)
         if not self._is_windowed:
             step = surpluses[self._tariff] / (self.rate * _SETTLING)
             self._ours = min(max(self._ours + step, self._ours * 0.8, 0.1), 1)

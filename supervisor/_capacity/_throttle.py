@@ -130,7 +130,7 @@ class Throttle:
         self._hear(flight, error.allowances)
         spent = [quota for quota in self._quotas.values() if quota.explains(flight)]
         for quota in spent:
-            quota.learn_wait(flight, wait)
+            quota.learn_from_refusal(flight, wait)
         is_explained = bool(spent)
         if is_explained and is_evidence:
             self.held_until = max(self.held_until, now + wait)

@@ -55,6 +55,17 @@ def test_a_published_limit_is_filled_with_hardly_a_refusal(unit, limit, cost):
     assert later_refusals(endpoint) < 0.02
 
 
+def test_a_vendor_that_begins_to_count_max_tokens_is_followed():
+    def cost(input, output):
+        return input + output if trio.current_time() < 30 else 8000
+
+    endpoint = Endpoint(
+        Metered("tokens", 120_000, cost), latency=(3, 4), steps=2, tokens=(400, 400), outputs=(100, 300)
+    )
+    assert all_completed(run_fleet(endpoint, 180, max_tokens=8000))
+    assert sum(at > 45 for at in endpoint.refused) <= 2
+
+
 def test_another_client_of_the_key_is_made_room_for():
     endpoint = Endpoint(Metered("requests", 120, ours=lambda now: 0.3 if 30 < now < 130 else 1), steps=3)
     ended = run_fleet(endpoint, 200)
