@@ -14,7 +14,7 @@ from support import http, serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FRAGMENTS_TO_MEND = {"attachments", "cluster", "long-conversations", "models"}
+FRAGMENTS_TO_MEND = {"cluster"}
 
 
 def python(*arguments, cwd, input=None):
