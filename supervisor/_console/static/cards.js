@@ -64,13 +64,13 @@ class Card {
     }
   }
 
-  /** While a session runs its other calls, what it still waits for is not listed. */
+  /** A session that is running or suspended does not list what it still waits for. */
   async #mayStillWait() {
     const session = await get(path`api/sessions/${this.request.session_id}`).catch((error) => {
       if (error.status !== 404) throw error;
     });
     const isListed = session?.waits.some((wait) => wait.since === this.request.since);
-    return isListed || session?.status === "running";
+    return isListed || ["running", "suspended"].includes(session?.status);
   }
 
   #settle(answer, preface = null) {

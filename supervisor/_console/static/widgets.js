@@ -25,6 +25,7 @@ export const badge = (status) => h("span.badge", { "data-status": status }, stat
 export const loading = () => h("p.loading", { role: "status" }, "Loading…");
 export const empty = (title, ...advice) => h("div.empty", h("h2", title), h("p", ...advice));
 export const trouble = (error) => empty("That did not work", format.capital(error.message));
+export const folded = (title, text) => h("details", h("summary", title), prose(text));
 export const panel = (title, ...children) => h("section.panel", h("h2", title), children);
 
 export function button(selector, label, onclick) {

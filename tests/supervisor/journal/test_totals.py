@@ -30,7 +30,7 @@ async def check_totals(journal):
             (began + 100, "completed", None, 2),
             (began + 100, "failed", "auth", 1),
         ]
-        assert totals[0].cost == held[0].cost
+        assert totals[0].cost == held[0].cost == 3
         assert [(each.start, each.count) for each in await sessions.totals(status="failed")] == [(0, 1)]
         assert await sessions.totals(since=time.time() + 60) == []
         with pytest.raises(ConfigError, match="no run ends with the status 'running'"):

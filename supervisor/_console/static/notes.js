@@ -1,0 +1,85 @@
+// The timeline's words for what is not a message. docs/journal-format.md lists the kinds of entry.
+
+import { h } from "./dom.js";
+import * as format from "./format.js";
+import { fields, folded, sessionLink, textOf } from "./widgets.js";
+
+/** A note's `status` gives it its colour. */
+const note = (status, ...text) => ({ status, text });
+const by = (entry) => (entry.by ? ` by ${entry.by}` : "");
+const detail = (text) => (text ? `: ${text}` : "");
+
+/** A note, or null for an entry that needs none. `token` is the session's. */
+export function noteFor(entry, token) {
+  const { details } = entry;
+  switch (entry.kind) {
+    case "opened":
+      return details.forked_from ? note("idle", "Forked from ", sessionLink(details.forked_from)) : null;
+    case "began":
+      return entry.messages.length ? null : note("idle", "A run began");
+    case "resumed":
+      return details.after_death ? note("suspended", "Resumed after its runner died") : null;
+    case "started":
+      return details.delegated ? subagentStart(`${token}:${details.position}`) : null;
+    case "asked":
+      return note("waiting", "Asked for approval of ", h("code", entry.call.name), detail(details.reason));
+    case "decided":
+      return decision(entry);
+    case "awaited":
+      return wait(details);
+    case "signalled":
+      return signal(entry);
+    case "reviewed":
+      return review(details);
+    case "compacted":
+      return details.summary ? note("idle", folded("Earlier turns were summarised", details.summary)) : null;
+    case "handed_off":
+      return note("running", "Handed off to ", h("code", details.agent));
+    case "cancel":
+      return note("cancelled", `Cancelling was asked for${by(entry)}`);
+    case "ended":
+      return ending(details);
+    default:
+      return null;
+  }
+}
+
+function subagentStart(id) {
+  return note("running", sessionLink(id, "A subagent"), " was started");
+}
+
+function decision(entry) {
+  const { allowed, by_person, expired, reason, arguments: edited } = entry.details;
+  if (expired) return note("cancelled", "The approval expired");
+  if (!allowed) return note("failed", `Denied${by_person ? by(entry) : " by a hook"}`, detail(reason));
+  if (!by_person) return null;
+  if (!edited) return note("completed", `Approved${by(entry)}`);
+  return note("completed", `Approved${by(entry)}, with these arguments`, h("div.call", fields(edited)));
+}
+
+function wait({ wait: kind, name, prompt, deadline }) {
+  if (prompt) return note("waiting", `Asked: ${prompt}`);
+  const what = kind === "signal" ? `the signal “${name}”` : `a ${kind}`;
+  return note("waiting", `Waits for ${what}`, deadline ? `, until ${format.clock(deadline)}` : null);
+}
+
+function signal(entry) {
+  const value = format.cut(textOf(entry.details.value), 300);
+  return note("completed", h("code", entry.details.name), ` was answered${by(entry)}`, detail(value));
+}
+
+function review({ subject, verdict, text }) {
+  if (verdict.word === "allow") return null;
+  return note(
+    "waiting",
+    `The review of the ${subject} said “${verdict.word}”`,
+    detail(text ?? verdict.reason),
+  );
+}
+
+function ending({ status, reason, error }) {
+  if (status === "waiting") return null;
+  if (reason === "suspended") return note("suspended", "Suspended");
+  const why = reason && reason !== status ? ` (${reason})` : "";
+  return note(status, h("strong", format.capital(status)), why, detail(error));
+}
