@@ -115,7 +115,7 @@ class Fleet:
         count, every = _SPANS[span]
         since = (time.time() // every - count + 1) * every
         periods = [Period(start=since + index * every) for index in range(count)]
-        for total in await self.sessions.totals(since=since, every=every):
+        for total in await self.sessions.totals(ended_after=since, every=every):
             period = periods[min(round((total.start - since) / every), count - 1)]
             setattr(period, total.status, getattr(period, total.status) + total.count)
             if total.cost is not None:

@@ -134,21 +134,22 @@ class Sessions:
         return dict(await self._journal.counts(agent=agent, group=group))
 
     async def totals(
-        self, *, status: str | None = None, since: float = 0, every: float | None = None
+        self, *, status: str | None = None, ended_after: float = 0, every: float | None = None
     ) -> builtins.list[Total]:
-        """The sessions whose last run ended after `since`, counted by status and reason, oldest first.
+        """The sessions whose last run has ended, counted by status and reason, oldest first.
 
-        With `every`, each period of that many seconds is counted apart. It reads one index entry for each.
+        With `every`, each period of that many seconds from `ended_after` is counted apart. It reads one
+        entry of the index for each session.
         """
         if status is not None and status not in ENDED:
             raise ConfigError(f"no run ends with the status {status!r}; {suggest(str(status), ENDED)}")
-        check_number("since", since, zero=True)
+        check_number("ended_after", ended_after, zero=True)
         if every is not None:
             check_number("every", every)
         await trio.lowlevel.checkpoint()
         statuses = ENDED if status is None else (status,)
         period = min(every or _ALL_TIME, _ALL_TIME)
-        totals = await self._journal.totals(statuses, float(min(since, _ALL_TIME)), float(period))
+        totals = await self._journal.totals(statuses, float(min(ended_after, _ALL_TIME)), float(period))
         return sorted(totals, key=lambda total: (total.start, total.status, total.reason or ""))
 
     async def record(self, id: str | int, *, after: int | None = None) -> builtins.list[Entry]:

@@ -115,11 +115,12 @@ def window(server, http, screens, seconds):
 
 
 async def submit(journal, work, count):
+    """Jobs differ in length, or else a thousand would begin and end together, in some windows only."""
     async with open_sessions(journal) as sessions:
         for start in range(0, count, 1000):
             async with trio.open_nursery() as nursery:
                 for job in range(start, min(count, start + 1000)):
-                    nursery.start_soon(sessions.submit, "adder", work.prompt(job))
+                    nursery.start_soon(sessions.submit, "adder", work.but(steps=1 + job % 9).prompt(job))
 
 
 def under_watch(sessions, latency, seconds, rounds):

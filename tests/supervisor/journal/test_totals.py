@@ -25,14 +25,14 @@ async def check_totals(journal):
             await supervisor.run(agent(ProviderError("bad key", status=401)), "Go"),
             await supervisor.create(agent()),
         ]
-        totals = await sessions.totals(since=began, every=100)
+        totals = await sessions.totals(ended_after=began, every=100)
         assert [(each.start, each.status, each.reason, each.count) for each in totals] == [
             (began + 100, "completed", None, 2),
             (began + 100, "failed", "auth", 1),
         ]
         assert totals[0].cost == held[0].cost == 3
         assert [(each.start, each.count) for each in await sessions.totals(status="failed")] == [(0, 1)]
-        assert await sessions.totals(since=time.time() + 60) == []
+        assert await sessions.totals(ended_after=time.time() + 60) == []
         with pytest.raises(ConfigError, match="no run ends with the status 'running'"):
             await sessions.totals(status="running")
 
