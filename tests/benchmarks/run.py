@@ -30,7 +30,7 @@ def versions(python, *packages):
     return subprocess.check_output([python, "-I", "-c", VERSIONS, *packages], text=True).strip()
 
 
-def conditions(peers):
+def conditions(peers, rounds):
     """When and where a part is run. Each part has its own, since each can be refreshed alone."""
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     machine = f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()})"
@@ -39,6 +39,7 @@ def conditions(peers):
         packages = [package for who in peers for package in PACKAGES.get(who, [who])]
         software.append(versions(PEERS_PYTHON, *packages, "openai"))
     load = f"load average {os.getloadavg()[0]:.1f} at the start"
+    load += ", in one round" if rounds == 1 else ""
     return textwrap.fill(
         f"Measured on {datetime.date.today()} on {machine}, {load}. {', '.join(software)}.",
         110,
@@ -79,7 +80,7 @@ def main():
     bench = Bench(given.peers, given.size, given.rounds, given.cap)
     for name in given.parts:
         print(f"## {name}\n", flush=True)
-        began, note = time.monotonic(), conditions(given.peers if name in WITH_PEERS else ())
+        began, note = time.monotonic(), conditions(given.peers if name in WITH_PEERS else (), given.rounds)
         try:
             section = PARTS[name](bench)
         except Failed as failure:
