@@ -100,7 +100,8 @@ class Quota(Struct):
         if self._told_of is sent and self._told >= self.cost(sent.size):  # It costs more than was thought.
             self._tariff = 0
             self._errors.clear()
-        if wait > 1 + 2 * self.cost(sent.size) / self.rate:  # Far longer than a trickle would need.
+        dearest = min(self.tariffs[0](sent.size), self.limit)
+        if wait > 1 + 2 * dearest / self.rate:  # Far longer than a trickle would need.
             self._is_windowed = True
             self._ours = 1
 
@@ -119,7 +120,10 @@ class Quota(Struct):
         earlier, later = _around(sent, log, before)
         if before and not sent.is_void:
             between = [each for each in earlier if each.number > before.number]
-            self._learn_from_error(before, [*between, sent], remaining)
+            since = [*between, sent]
+            if _is_clear(before, since, [*earlier, *later]):
+                self._learn_tariff(before, since, remaining)
+            self._learn_share(before, since, remaining)
         self._told_of = sent
         self._told = remaining
         self._full_at = sent.at + _LATE + (said.reset or 0)
@@ -139,15 +143,18 @@ class Quota(Struct):
         self.limit = limit
         self.rate = limit / max(period, self._longest_reset)
 
-    def _learn_from_error(self, before: Sent, since: Sequence[Sent], remaining: float) -> None:
+    def _learn_tariff(self, before: Sent, since: Sequence[Sent], remaining: float) -> None:
         """Compare what remains with what each tariff foretold at the last reading."""
-        surpluses = [remaining - self._foretold(tariff, before, since) for tariff in self.tariffs]
-        if not before.is_void:  # Those sent just after a refused request may have arrived before it.
-            for index, surplus in enumerate(surpluses):
-                self._errors[index] = 0.8 * self._errors.get(index, 0) + abs(surplus)
-            self._tariff = min(self._errors, key=self._errors.__getitem__)
+        for index, tariff in enumerate(self.tariffs):
+            error = abs(remaining - self._foretold(tariff, before, since))
+            self._errors[index] = 0.8 * self._errors.get(index, 0) + error
+        self._tariff = min(self._errors, key=self._errors.__getitem__)
+
+    def _learn_share(self, before: Sent, since: Sequence[Sent], remaining: float) -> None:
+        """What is missing has gone to other users of the key."""
         if not self._is_windowed:
-            step = surpluses[self._tariff] / (self.rate * _SETTLING)
+            surplus = remaining - self._foretold(self.tariffs[self._tariff], before, since)
+            step = surplus / (self.rate * _SETTLING)
             self._ours = min(max(self._ours + step, self._ours * 0.8, 0.1), 1)
 
     def _foretold(self, tariff: Tariff, before: Sent, since: Sequence[Sent]) -> float:
@@ -162,6 +169,13 @@ class Quota(Struct):
         """The level once `seconds` have passed, and a request has then been charged."""
         brim = max(level, cost) if self._is_windowed else self.limit
         return min(level + seconds * self.rate * self._ours, brim) - cost
+
+
+def _is_clear(before: Sent, since: Sequence[Sent], others: Sequence[Sent]) -> bool:
+    """Whether it is known well enough which requests arrived between two readings. In a burst it is not."""
+    ends = before.at, since[-1].at
+    doubtful = sum(each is not before and any(abs(each.at - at) < _LATE for at in ends) for each in others)
+    return ends[1] - ends[0] > _LATE and doubtful <= len(since) / 2
 
 
 def _around(sent: Sent, log: Reversible[Sent], before: Sent | None) -> tuple[list[Sent], list[Sent]]:

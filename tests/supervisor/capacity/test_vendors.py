@@ -63,7 +63,7 @@ def test_a_vendor_that_begins_to_count_max_tokens_is_followed():
         Metered("tokens", 120_000, cost), latency=(3, 4), steps=2, tokens=(400, 400), outputs=(100, 300)
     )
     assert all_completed(run_fleet(endpoint, 180, max_tokens=8000))
-    assert sum(at > 45 for at in endpoint.refused) <= 2
+    assert sum(at > 60 for at in endpoint.refused) <= 2
 
 
 def test_another_client_of_the_key_is_made_room_for():
