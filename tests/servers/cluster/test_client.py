@@ -239,6 +239,10 @@ async def test_a_batch_and_its_approvals_from_the_command_line(site):
     assert [(line["id"], line["output"]) for line in lines] == [(row["id"], row["prompt"]) for row in rows]
     assert "too dear" in (await site.creche("show", "c", *journal)).stdout
     assert json.loads((await site.creche("top", "--json", *journal)).stdout)["counts"]["completed"] == 3
+    redone = await site.creche(*batch, "--redo", "a", "--yes")
+    assert redone.returncode == 0, redone.stderr
+    line = json.loads((site.folder / "out.jsonl").read_text().splitlines()[0])
+    assert (line["session"], line["output"]) == ("a~redo1", "plain")
     refused = await site.creche(*batch, "--budget", "5 tokens")
     assert (refused.returncode, "give it to creche worker" in refused.stderr) == (2, True)
 
