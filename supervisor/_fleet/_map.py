@@ -114,11 +114,11 @@ class Results:
             result = await self._run(job, index, age)
         except CrecheError as error:
             result = _refusal(job, index, error)
-        if isinstance(result, Result):
-            self._add(result)
-        else:
+        if callable(result):
             self._away[index] = result(functools.partial(self._come_back, index))
             self._feeder.unpark_all()
+        else:
+            self._add(result)
 
     def suspend_those_away(self) -> None:
         for suspend in list(self._away.values()):
