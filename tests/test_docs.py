@@ -14,7 +14,6 @@ from support import http, serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FRAGMENTS_TO_MEND = {"cluster"}
 
 
 def python(*arguments, cwd, input=None):
@@ -32,10 +31,6 @@ def has_examples(page):
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.stem)
 def test_a_pages_examples_run(page, tmp_path):
-    if page.stem in FRAGMENTS_TO_MEND:
-        text = re.sub(r"^```py\n.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
-        page = tmp_path / page.name
-        page.write_text(text)
     python(ROOT / "tests/run_page.py", page, cwd=tmp_path)
 
 

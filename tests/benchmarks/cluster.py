@@ -1,4 +1,4 @@
-"""A cluster beside one process and beside Temporal alone, and then the sizing tables of docs/cluster.md.
+"""A cluster beside one process and beside Temporal alone, and the tables of docs/cluster-reference.md.
 
     CRECHE_SERVERS=.servers python tests/benchmarks/cluster.py [--short]
 
