@@ -74,7 +74,6 @@ def _is_journal(path: Path) -> bool:
                 header = file.read(72)
             # A young journal's mark is still in its write-ahead log, but then its runner has left a file.
             return header.startswith(b"SQLite format 3\0") and (
-                header[68:] == _APPLICATION_ID
-                or any(path.parent.glob(f"{glob.escape(path.name)}-runner-*"))
+                header[68:] == _APPLICATION_ID or any(path.parent.glob(f"{glob.escape(path.name)}-runner-*"))
             )
     return False

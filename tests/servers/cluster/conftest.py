@@ -75,7 +75,9 @@ class Site:
 
     def effects(self):
         lines = (self.folder / "effects").read_text().split("\n")[:-1]
-        return [Effect(id, int(step), int(pid)) for id, step, pid in (line.rsplit(maxsplit=2) for line in lines)]
+        return [
+            Effect(id, int(step), int(pid)) for id, step, pid in (line.rsplit(maxsplit=2) for line in lines)
+        ]
 
     async def until(self, condition):
         with trio.fail_after(120):
