@@ -166,7 +166,7 @@ def name_of(model: Model) -> str:
 
 def is_batched(model: Model) -> bool:
     """Whether it is a `Batched`, found without importing that."""
-    return hasattr(type(model), "_is_batched")
+    return getattr(model, "_is_batched", None) is True
 
 
 def _as_json(extra: Mapping[str, Any]) -> object:

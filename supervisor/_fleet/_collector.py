@@ -1,7 +1,7 @@
 """Spacing out Python's full garbage collections while a fleet is large.
 
 A full collection stops the loop while it looks at every object of every session: most of a second, for
-ten thousand sessions. By default one comes whenever the heap has grown by a quarter. So from a thousand
+ten thousand sessions. By default one comes whenever the heap has grown by a quarter. So from a few hundred
 live sessions up, they are made to come after a number of allocations that is in proportion to the fleet.
 Young cycles are collected as ever, and the program's own setting is back once no fleet is large.
 """
@@ -9,8 +9,8 @@ Young cycles are collected as ever, and the program's own setting is back once n
 import gc
 import threading
 
-_SESSIONS_IN_A_STEP = 1000
-_THRESHOLD_FOR_A_STEP = 100  # By default some 800,000 objects: a few times what those sessions hold.
+_SESSIONS_IN_A_STEP = 250
+_THRESHOLD_FOR_A_STEP = 25  # By default some 200,000 objects: a few times what those sessions hold.
 
 _lock = threading.Lock()  # Each pool's fleet has a thread of its own.
 _large: "set[Collector]" = set()

@@ -220,7 +220,7 @@ class _Call:
     async def attempt(self, ticket: Ticket, keep: Callable[[Paid], None]) -> bool:
         """Whether it got its reply."""
         run = self._run
-        this = next(each for each in self._tries if each.caller is ticket.caller)
+        this = self._try_of(ticket)
         choice = this.choice
         model = choice.info.name
         cost = None
@@ -251,6 +251,12 @@ class _Call:
         if not (request and await self._send_less(this, request, outcome)):
             await self._after_failure(this, outcome)
         return False
+
+    def _try_of(self, ticket: Ticket) -> Try:
+        for this in self._tries:
+            if this.caller is ticket.caller:
+                return this
+        raise LookupError("the ticket is another call's")
 
     async def _send_less(self, this: Try, request: Request, error: ProviderError) -> bool:
         if not send_less(self._run, self._agent, this.choice, request, error):

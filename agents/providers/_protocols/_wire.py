@@ -209,4 +209,4 @@ def merged(body: Object, extra: Mapping[str, Any]) -> Object:
 
 def count(value: Json) -> int:
     """A token count that may be null or absent."""
-    return min(max(int(value or 0), 0), 2**53)
+    return min(max(int(value), 0), 2**53) if value else 0
