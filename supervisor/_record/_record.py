@@ -34,6 +34,8 @@ class Record(Struct, eq=False, weakref=True):
     handed_off: e.HandedOff | None = None
     handing_off: e.HandedOff | None = None
     """A handoff takes effect once the other calls of its reply have their results."""
+    handoffs: tuple[tuple[int, str], ...] = ()
+    """For each that took effect, the length of the conversation then, and the agent."""
     conversation: list[Message] = field(default_factory=list[Message])
     compaction: Compaction | None = None
     compaction_failed_at: int = 0
@@ -195,6 +197,8 @@ class Record(Struct, eq=False, weakref=True):
             self._place(entry.placed)
         self.terms = entry.terms or self.terms
         self._take_history(entry.history)
+        if entry.forked_from and entry.terms and entry.terms.agent != entry.agent:
+            self.apply(e.HandedOff(entry.agent))
         needs_reply = bool(entry.history) and entry.history[-1].role != "assistant"
         if entry.messages or needs_reply:
             self._begin(entry)
@@ -410,4 +414,5 @@ class Record(Struct, eq=False, weakref=True):
     def _complete_handoff(self) -> None:
         if self.handing_off and not self.calls:
             self.handed_off = self.handing_off
+            self.handoffs += ((len(self.conversation), self.handed_off.agent),)
             self.handing_off = None

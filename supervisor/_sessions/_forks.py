@@ -17,8 +17,23 @@ def fork_opening(record: Record, step: int | None) -> e.Opened:
         live = tuple(name for name in terms.live if name in RESTRICTIONS)
         terms = e.Terms(terms.agent, "", options, live, by_hand=True)
     history = _conversation_through(record, step)
+    agent = _agent_at(record, len(history))
     token = secrets.token_hex(8)
-    return e.Opened(record.agent, token, record.metadata, terms=terms, forked_from=record.id, history=history)
+    return e.Opened(agent, token, record.metadata, terms=terms, forked_from=record.id, history=history)
+
+
+def _agent_at(record: Record, length: int) -> str:
+    """The agent that had the conversation when it was this long.
+
+    A run's `tools` bind only the agent that they were given for, so a fork that has them stays with that one.
+    """
+    terms = record.terms
+    if terms and "tools" in (*terms.options, *terms.live):
+        return terms.agent
+    for since, agent in reversed(record.handoffs):
+        if since <= length:
+            return agent
+    return terms.agent if terms else record.agent
 
 
 def _conversation_through(record: Record, step: int | None) -> tuple[Message, ...]:

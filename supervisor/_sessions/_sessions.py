@@ -92,7 +92,7 @@ class Sessions:
     async def get_many(self, ids: Iterable[str | int]) -> builtins.list[SessionInfo | None]:
         """As `get` for each, at far less cost."""
         await trio.lowlevel.checkpoint()
-        infos = await self._journal.infos([checked_id(id) for id in ids])
+        infos = await self._journal.infos(_checked_ids(ids))
         current = await self._with_current_waits([info for info in infos if info])
         by_id = {info.id: info for info in current}
         return [by_id[info.id] if info else None for info in infos]
@@ -200,7 +200,7 @@ class Sessions:
         It is `None` for a session that is unknown.
         """
         await trio.lowlevel.checkpoint()
-        found = await self._journal.read_many([checked_id(id) for id in ids])
+        found = await self._journal.read_many(_checked_ids(ids))
         standings = [await standing_of(self._journal, each) if each else None for each in found]
         return [self._result_of(standing, agent) if standing else None for standing in standings]
 
@@ -379,6 +379,12 @@ class Sessions:
     def _result_of(self, standing: Standing, agent: Agent | None) -> Result:
         agent = agent or self._host.agents.get(standing.record.agent)
         return result_of(standing.record, shape=output_of(agent) if agent else None, below=standing.below)
+
+
+def _checked_ids(ids: Iterable[str | int]) -> list[str]:
+    if isinstance(ids, str):
+        raise ConfigError(f"ids must be a list: write [{ids[:80]!r}]")
+    return [checked_id(id) for id in ids]
 
 
 @protected_block

@@ -3,8 +3,8 @@
 import pytest
 import trio
 
-from creche.agents import ConfigError, Usage, Wait
-from creche.agents.testing import call
+from creche.agents import Agent, ConfigError, Usage, Wait
+from creche.agents.testing import ScriptedModel, call
 from creche.supervisor import (
     Allow,
     AlreadyDecided,
@@ -13,6 +13,7 @@ from creche.supervisor import (
     Rules,
     SessionBusy,
     UnknownSession,
+    handoff,
     open_sessions,
     open_supervisor,
     subagent,
@@ -132,6 +133,12 @@ async def test_an_unknown_session_is_named(sessions):
         await anext(sessions.watch("x"))
 
 
+async def test_one_id_is_not_taken_for_a_list_of_its_letters(sessions):
+    for ask in (sessions.get_many, sessions.results):
+        with pytest.raises(ConfigError, match=r"write \['order-17'\]"):
+            await ask("order-17")
+
+
 async def test_sessions_are_filtered_paged_and_counted(sessions):
     for id, group in zip("abc", ["x", "y", "x"], strict=True):
         await finished(sessions, "echo", id=id, group=group)
@@ -210,6 +217,20 @@ async def test_a_fork_goes_on_from_any_step_and_runs_no_earlier_call(supervisor,
     result = await fork.run("And now?" if step is None else None, instructions="Be kind.")
     assert (said(result.conversation[:6]), charges) == (said(original.conversation), again)
     assert (await sessions.result("s")).conversation == original.conversation
+
+
+@pytest.mark.parametrize(("step", "agent"), [(0, "desk"), (1, "desk"), (2, "billing"), (None, "billing")])
+async def test_a_fork_is_with_the_agent_that_had_the_conversation_at_that_step(journal, step, agent):
+    billing = Agent(ScriptedModel(lambda request: "billing"), name="billing")
+    script = [call("refund"), call("handoff_to_billing"), "desk", "desk"]
+    desk = Agent(ScriptedModel(script), name="desk", tools=[refund, handoff(billing)])
+    async with open_supervisor(journal=journal, agents=[desk]) as supervisor:
+        sessions = supervisor.sessions
+        await finished(sessions, "desk", id="s")
+        fork = await sessions.fork("s", step=step)
+        assert (await sessions.get(fork)).agent == agent
+        await sessions.send(fork, "Who is there?", wake=True)
+        assert (await sessions.result(fork)).output == agent
 
 
 async def test_a_fork_keeps_its_restrictions_and_takes_no_id_that_is_in_use(supervisor, sessions):
