@@ -26,6 +26,7 @@ APPROVAL_ID = re.compile(r"(?P<session>.+):(?P<position>[0-9]{1,15})(?P<token>-\
 _SCREENFUL = 40
 _PAGE = 400
 _LONGEST_WAIT = 2000
+_LONGEST_ID = 500
 
 
 async def list_sessions(
@@ -43,8 +44,9 @@ async def list_sessions(
             if in_json:
                 out("".join(f"{as_json(_fields(*row))}\n" for row in rows), end="")
             else:
-                table.print(rows)
+                table.add(rows)
             shown += len(page)
+    table.flush()
     if in_json:
         return
     if filters["created_before"] or filters["created_after"]:  # The journal keeps no counts by age.
@@ -61,6 +63,7 @@ async def show_session(given: str | None, id: str, in_json: bool) -> None:
     async with open_sessions(location, read_only=True) as sessions:
         info, result, entries = await _read_whole(sessions, id)
         subagents = await sessions.list(parent=info.id, limit=1000)
+        redos = await sessions.list(prefix=f"{info.id}~redo"[:_LONGEST_ID], limit=1000)
     messages = _as_it_stands(info, result, entries)
     unread = _unread(entries)
     if in_json:
@@ -71,7 +74,10 @@ async def show_session(given: str | None, id: str, in_json: bool) -> None:
         out("\n".join(_transcript(message)))
     for message in unread:
         out(_labelled("unread", message.content))
-    facts = _facts(info, result) | {"subagents": " ".join(each.id for each in subagents)}
+    facts = _facts(info, result) | {
+        "subagents": " ".join(each.id for each in subagents),
+        "redone as": " ".join(each.id for each in redos if each.id != info.id),
+    }
     out("\n" + "\n".join(_labelled(name, value) for name, value in facts.items() if value))
     for text in _how_to_end_waits(info, result, journal_flag(location)):
         out(_labelled("waits for", text))
@@ -229,12 +235,20 @@ class _Table:
         self._id_width = len("ID")
         self._agent_width = len("AGENT")
         self._has_header = False
+        self._rows: list[tuple[SessionInfo, Result]] = []
 
-    def print(self, rows: Sequence[tuple[SessionInfo, Result]]) -> None:
+    def add(self, rows: Sequence[tuple[SessionInfo, Result]]) -> None:
+        """Rows are held until they fill a page, so that those of several statuses line up."""
+        self._rows += rows
+        if len(self._rows) >= _PAGE:
+            self.flush()
+
+    def flush(self) -> None:
+        rows, self._rows = self._rows, []
         for info, _ in rows:
             self._id_width = max(self._id_width, len(one_line(info.id, 500)[:24]))
             self._agent_width = max(self._agent_width, len(one_line(info.agent, 16)))
-        if not self._has_header:
+        if rows and not self._has_header:
             self._has_header = True
             out(f"{self._start('ID', 'STATUS', 'AGENT', 'AGE', 'UPDATED', 'COST')}DETAIL")
         for info, result in rows:

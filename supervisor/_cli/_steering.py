@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import re
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from ._stdin import text_of
 from ._terminal import one_line, out, say
 
 _NEW_JOURNAL = "creche.journal"
+_AGENT_FILE = re.compile(r".+\.(toml|py(:\w+)?)")
 _AT_REST = ("completed", "failed", "limited", "cancelled", "idle")
 
 
@@ -23,6 +25,11 @@ async def submit(
     given: str | None, cluster: dict[str, Any], agent: str, prompt: str, waits: bool, options: dict[str, Any]
 ) -> int:
     """Print the session's id, or with `waits` its answer. Returns the exit status."""
+    if _AGENT_FILE.fullmatch(agent):
+        raise ConfigError(
+            f"submit takes an agent's name, such as 'support', and {one_line(agent)} is a file. "
+            "`creche serve FILE` runs the jobs, and prints the name"
+        )
     text = text_of(prompt, "prompt")
     async with _open_for_jobs(given, cluster) as sessions:
         id = await sessions.submit(agent, text, **options)

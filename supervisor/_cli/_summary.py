@@ -134,10 +134,11 @@ def _next_steps(batch: Batch, must_resume: bool) -> Iterator[tuple[str, list[str
         yield "Go on with the rows that fell short", words if "--rerun" in words else [*words, "--rerun"]
     elif counts["failed"] or counts["waiting"]:
         yield "Try the failed rows again" if counts["failed"] else "Then go on", words
+    all_rows = _without(words, "--limit", "--sample", "--seed")
     if batch.stale.other_agent or batch.stale.other_input:
-        yield "Run the stale rows afresh", [*words, "--redo", "stale"]
+        yield "Run the stale rows afresh", [*all_rows, "--redo", "stale"]
     if others := batch.rows.matches.count(1) - batch.progress.total:
-        yield f"Run the other {plural(others, 'row')}", _without(words, "--limit", "--sample", "--seed")
+        yield f"Run the other {plural(others, 'row')}", all_rows
 
 
 def _without(words: Sequence[str], *flags: str) -> list[str]:

@@ -106,7 +106,7 @@ def check_input(record: Record, messages: Sequence[Message]) -> None:
     if messages and record.turn_of(messages) is None:
         raise ConfigError(
             f"session {record.id!r} already exists, with other input. Give this job another id, "
-            "or continue the conversation with create(agent, id=...) and session.run(text)"
+            "or continue the conversation: send it mail that wakes it, or use create(agent, id=...)"
         )
 
 

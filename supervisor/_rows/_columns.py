@@ -49,6 +49,10 @@ class Columns:
     def __init__(
         self, template: str | None, id_column: str | None, attach: Sequence[str] = (), folder: Path = Path()
     ) -> None:
+        if not isinstance(template, str | None):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise ConfigError(
+                f'the prompt must be text, such as "Summarise: {{body}}", not {type(template).__name__}'
+            )
         self._template = None if template is None else Template(template)
         self._id = column_name(id_column or "id")
         self._needs_id = bool(id_column)

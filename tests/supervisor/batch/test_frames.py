@@ -84,6 +84,7 @@ def test_mistakes_are_refused_before_any_row_runs(desk):
             (frame, {"prompt": "{text}"}, "position 1: the prompt is empty"),
             (frame, {"prompt": "{txet}"}, "did you mean 'text'"),
             (frame, {"prompt": "{key}", "id_column": "key"}, "positions 0 and 1"),
+            (frame, {"prompt": lambda row: "cat"}, "the prompt must be text"),
             (["cat"], {}, "pandas or Polars DataFrame"),
         ]:
             with pytest.raises(ConfigError, match=message):

@@ -375,6 +375,16 @@ def test_a_finished_batch_is_not_read_again_until_anything_changes(creche, model
     assert "Stale: 2 rows answered by an earlier agent" in creche(*BATCH, "--model", "openai-chat:n").stderr
 
 
+def test_after_a_trial_redo_the_advice_takes_in_the_rest_and_show_names_the_new_session(creche, model):
+    prepare(creche, 2)
+    creche(*BATCH)
+    said = creche(*BATCH, "--model", "openai-chat:n", "--redo", "stale", "--limit", "1").stderr
+    advice = said.partition("Run the stale rows afresh:\n")[2].splitlines()[0]
+    creche(*shlex.split(advice)[1:])
+    assert [row["stale"] for row in creche.results().values()] == [False, False]
+    assert "redone as  r0~redo1\n" in creche("show", "r0").stdout
+
+
 def test_a_redo_that_would_pay_again_asks_on_a_terminal_and_is_refused_elsewhere(creche, model):
     prepare(creche, 1)
     model.reply = pays_once

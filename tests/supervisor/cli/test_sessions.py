@@ -133,6 +133,12 @@ def test_a_job_is_queued_until_a_supervisor_has_its_agent(creche, desk):
     assert (job["id"], job["metadata"], job["iterations"]) == ("job", {"team": "a"}, 1)
 
 
+def test_ls_lines_up_the_sessions_of_all_statuses(creche, desk):
+    desk.run(a=calls("wait", name="paid"), a_much_longer_id="hi")
+    header, waiting, completed = creche("ls").stdout.splitlines()
+    assert header.index("STATUS") == waiting.index("waiting") == completed.index("completed")
+
+
 def test_ls_filters_by_agent_and_age(creche, desk):
     desk.run(a="hi", b="hi", c=calls("child", task="hi"))
 
@@ -227,6 +233,8 @@ def test_many_approvals_are_shown_before_they_are_answered(creche, desk):
     ("words", "message"),
     [
         ("submit support other --id job", "other input"),
+        ("submit agent.toml hi", "takes an agent's name"),
+        ("submit shop.py:support hi", "takes an agent's name"),
         ("submit support ' '", "the prompt is empty"),
         ("submit support hi --metadata [1]", "metadata must be a mapping"),
         ("submit support hi --delay soon", "such as 90s"),
