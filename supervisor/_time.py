@@ -1,12 +1,18 @@
 """The time of day, for what must outlive a process: deadlines, and the times of entries."""
 
 import time
+from collections.abc import Callable
 
 import trio
 
 _LONGEST_SLEEP = 60
 
 _offset = trio.lowlevel.RunVar[float | None]("creche.wall_offset", None)
+
+
+def wall_clock() -> Callable[[], float]:
+    """`wall_time` for the Trio run that calls this, at less cost for each reading."""
+    return wall_time if hasattr(trio.lowlevel.current_clock(), "jump") else time.time
 
 
 def wall_time() -> float:

@@ -139,7 +139,10 @@ class Gate:
     def enter_nowait(self, caller: Caller) -> Ticket | None:
         """A ticket, if nobody is ahead and no limit holds the call."""
         now = trio.current_time()
-        if (self.queued and self._queue.peek()) or self._wait_of(caller)[0] > now:
+        if self.queued and self._queue.peek():
+            return None
+        may_hold = self.throttle.may_hold(now) or self._bar.is_set or self._health.down_since is not None
+        if may_hold and self._wait_of(caller)[0] > now:
             return None
         return self._issue(caller, now)
 

@@ -68,6 +68,13 @@ class Throttle:
             rates.append(self._quotas["requests"].rate)
         return min(rates) if min(rates) < math.inf else None
 
+    def may_hold(self, now: float) -> bool:
+        """False if none of `waits` could hold a call now. It is far quicker to ask."""
+        if self._quotas or self.fixed_requests or self.fixed_tokens:
+            return True
+        is_full = self.in_flight >= min(self.max_in_flight, self._ceiling.limit, self._crowding.limit)
+        return is_full or self.held_until > now or self._pace.ready_at > now
+
     def waits(self, size: Size, *, is_urgent: bool) -> Iterator[tuple[float, str]]:
         """Until when each limit would hold a call, and what the call would be waiting for."""
         if self.in_flight >= self.max_in_flight or self.in_flight >= self._ceiling.limit:

@@ -1,20 +1,21 @@
-"""Spacing out Python's full garbage collections while a fleet is large.
+"""Spacing out Python's garbage collections while a fleet is large.
 
-A full collection stops the loop while it looks at every object of every session: most of a second, for
-ten thousand sessions. By default one comes whenever the heap has grown by a quarter. So from a few hundred
-live sessions up, they are made to come after a number of allocations that is in proportion to the fleet.
-Young cycles are collected as ever, and the program's own setting is back once no fleet is large.
+The collector counts allocations, and a growing fleet makes many that are no garbage. By default it then
+looks at each of them twice, and from time to time stops the loop to look at every object of every session:
+most of a second, for ten thousand. So from a few hundred live sessions up, its thresholds are raised in
+proportion to the fleet. The program's own are back once no fleet is large.
 """
 
 import gc
 import threading
 
 _SESSIONS_IN_A_STEP = 250
-_THRESHOLD_FOR_A_STEP = 25  # By default some 200,000 objects: a few times what those sessions hold.
+_OBJECTS_IN_A_STEP = 100_000  # About twice what those sessions hold.
+_MOST_YOUNG_OBJECTS = 200_000  # A collection of so many takes a few hundredths of a second.
 
 _lock = threading.Lock()  # Each pool's fleet has a thread of its own.
 _large: "set[Collector]" = set()
-_usual_threshold = 0
+_usual = gc.get_threshold()
 
 
 class Collector:
@@ -32,13 +33,15 @@ class Collector:
 
 
 def _adjust_for(changed: Collector) -> None:
-    global _usual_threshold
-    young, middle, old = gc.get_threshold()
+    global _usual
     if not _large:
-        _usual_threshold = old
+        _usual = gc.get_threshold()
     if changed.steps:
         _large.add(changed)
     else:
         _large.discard(changed)
-    wanted = sum(each.steps for each in _large) * _THRESHOLD_FOR_A_STEP
-    gc.set_threshold(young, middle, max(_usual_threshold, wanted))
+    young, middle, old = _usual
+    steps = sum(each.steps for each in _large)
+    if young:  # Otherwise the program has turned collections off.
+        young = max(young, min(steps * _OBJECTS_IN_A_STEP, _MOST_YOUNG_OBJECTS))
+        gc.set_threshold(young, max(middle, steps), old)

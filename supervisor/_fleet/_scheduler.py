@@ -212,7 +212,10 @@ class Scheduler:
             (info,) = await self._journal.infos([record.id])
             if info is None:
                 return None
-            deps = await call_hook(self._deps, info)
+            try:
+                deps = await call_hook(self._deps, info)
+            except Exception as error:
+                raise CannotResume(f"the deps hook raised {describe(error)}") from error
         elif record.terms and "deps" in record.terms.live and not record.run.cancelling:
             raise CannotResume("it was run with deps=; give the supervisor a deps hook that makes them again")
         session = SessionState(record.id, False, record.metadata, deps, next(ages))

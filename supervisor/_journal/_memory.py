@@ -36,7 +36,7 @@ from .._record import (
     totals_of,
 )
 from .._record import entries as e
-from .._time import wall_time
+from .._time import wall_clock, wall_time
 from ._interface import Due, Filter, Letter, Line, Stored
 from ._timetable import Lane, Timetable
 
@@ -56,10 +56,10 @@ class _Session(Record):
     is_submitted: bool = False
     subagents: tuple["_Session", ...] = ()
 
-    def add(self, entry: e.Entry) -> None:
+    def add(self, entry: e.Entry, at: float) -> None:
         self.apply(entry)
         self.entries.append(entry)
-        self.times.append(wall_time())
+        self.times.append(at)
 
 
 class MemoryJournal:
@@ -67,6 +67,7 @@ class MemoryJournal:
 
     def __init__(self, max_kept: int) -> None:
         self.on_due: Callable[[], None] = _nothing
+        self.now = wall_clock()
         self._sessions = dict[str, weakref.ref[_Session]]()
         self._pinned = dict[str, _Session]()
         self._recent = collections.OrderedDict[str, _Session]()
@@ -187,7 +188,8 @@ class MemoryJournal:
 
     # For its claims.
 
-    def written(self, session: _Session, entry: e.Entry) -> None:
+    def write(self, session: _Session, entry: e.Entry) -> None:
+        session.add(entry, self.now())
         if isinstance(entry, e.Opened) and entry.parent and (parent := self._find(entry.parent)):
             parent.subagents += (session,)
         if self._subscribers:
@@ -207,7 +209,7 @@ class MemoryJournal:
 
     def _open(self, session: _Session, entry: e.Opened) -> e.Post:
         if session.opened is None:
-            session.add(entry)
+            session.add(entry, self.now())
             self._last_opened = session
             session.is_submitted = lifecycle(session) == Queued()
             if session.is_submitted:
@@ -222,7 +224,7 @@ class MemoryJournal:
             if key in session.posts_by_key:
                 return session.posts_by_key[key]
             session.posts_by_key[key] = entry
-        session.add(entry)
+        session.add(entry, self.now())
         if session.claim:
             session.claim.on_post()
         root = self._root_of(session)
@@ -308,8 +310,7 @@ class _Claim(Struct, eq=False):
     on_post: Callable[[], None] = _nothing
 
     def add(self, entry: e.Entry) -> None:
-        self.record.add(entry)
-        self._journal.written(self.record, entry)
+        self._journal.write(self.record, entry)
 
     async def flush(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -321,7 +322,7 @@ class _Claim(Struct, eq=False):
         self, ended: e.Ended | None = None, *, below: Below | None = None, outbox: Sequence[Letter] = ()
     ) -> bool:
         if ended:
-            self.record.add(ended)
+            self.record.add(ended, self._journal.now())
         self.on_post = _nothing
         self._journal.released(self.record, outbox)
         return True

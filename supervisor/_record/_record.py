@@ -31,6 +31,8 @@ class Record(Struct, eq=False, weakref=True):
     placed: e.Placed | None = None
     terms: e.Terms | None = None
     """Those of the latest run. Format 1 did not record them."""
+    earlier_terms: tuple[e.Terms, ...] = ()
+    """The last of each other agent that a run was opened with. The conversation may go back to it."""
     handed_off: e.HandedOff | None = None
     handing_off: e.HandedOff | None = None
     """A handoff takes effect once the other calls of its reply have their results."""
@@ -195,7 +197,7 @@ class Record(Struct, eq=False, weakref=True):
         self.opened = entry
         if entry.placed:
             self._place(entry.placed)
-        self.terms = entry.terms or self.terms
+        self._take_terms(entry.terms)
         self._take_history(entry.history)
         if entry.forked_from and entry.terms and entry.terms.agent != entry.agent:
             self.apply(e.HandedOff(entry.agent))
@@ -211,9 +213,17 @@ class Record(Struct, eq=False, weakref=True):
             if message.role == "assistant":
                 self.unreviewed.clear()
 
+    def _take_terms(self, terms: e.Terms | None) -> None:
+        if terms is None:
+            return
+        if self.terms and self.terms.agent != terms.agent:
+            known = (*self.earlier_terms, self.terms)
+            self.earlier_terms = tuple(each for each in known if each.agent != terms.agent)
+        self.terms = terms
+
     def _place(self, entry: e.Placed) -> None:
         self.placed = entry
-        self.terms = e.Terms(entry.agent, options=entry.options)
+        self._take_terms(e.Terms(entry.agent, options=entry.options))
 
     def _begin(self, entry: e.Opened | e.Began) -> None:
         last = self.run
@@ -224,7 +234,7 @@ class Record(Struct, eq=False, weakref=True):
             self.earlier_usage += last.usage
             self.earlier_cost = add_costs(self.earlier_cost, last.cost)
         self.run = Run(last.number + 1, len(self.conversation))
-        self.terms = entry.terms or self.terms
+        self._take_terms(entry.terms)
         self.is_woken = False
         self.holds = ()
         self.awaited_reply = None
@@ -243,7 +253,7 @@ class Record(Struct, eq=False, weakref=True):
 
     def _resume(self, entry: e.Resumed) -> None:
         run = self.run
-        self.terms = entry.terms or self.terms
+        self._take_terms(entry.terms)
         if entry.after_death:
             run.deaths += 1
             run.deaths_in_isolation += run.is_isolated

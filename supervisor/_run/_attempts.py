@@ -100,7 +100,7 @@ async def ask_model(
     ledger = run.services.ledger
     try:
         while not ledger.is_spent_for(run.rank.group):
-            ticket = await call.enter()
+            ticket = call.enter_nowait() or await call.enter()
             if (
                 ticket
                 and (not ledger.has_cap or await call.reserve(ticket))
@@ -111,7 +111,8 @@ async def ask_model(
         run.error = error
         return e.Ended("failed", error.kind, str(error), error.status)
     finally:
-        ledger.release(call.reservation)
+        if call.reservation:
+            ledger.release(call.reservation)
     return e.OVER_BUDGET
 
 
@@ -141,6 +142,14 @@ class _Call:
         ]
 
     # Getting leave to go.
+
+    def enter_nowait(self) -> Ticket | None:
+        """A ticket in the usual case: a first attempt at an only model, which is ready and has room."""
+        this = self._tries[0]
+        if len(self._tries) > 1 or this.not_before > -math.inf or hasattr(this.choice.provider, "prepare"):
+            return None
+        self._measure(this)
+        return this.choice.gate.enter_nowait(this.caller)
 
     async def enter(self) -> Ticket | None:
         """A ticket for one of the models, or `None` when it is time to look again."""
@@ -186,6 +195,11 @@ class _Call:
         if prepare := getattr(choice.provider, "prepare", None):
             with self._run.clock:  # A model that must load does so off the clock.
                 await prepare()
+        self._measure(this)
+
+    def _measure(self, this: Try) -> None:
+        """Tell the gate the call's size, if anything counts tokens."""
+        choice = this.choice
         is_counted = choice.gate.throttle.counts_tokens or self._run.services.ledger.has_cap
         if is_counted and not this.caller.characters:
             characters = _characters(self._agent, self._messages)
@@ -244,7 +258,8 @@ class _Call:
                 cost = _count(run, model, request, outcome)
                 keep(Paid(outcome, model, cost))
             finally:
-                run.services.ledger.release(self.reservation)
+                if self.reservation:
+                    run.services.ledger.release(self.reservation)
         await run.listeners.model_call_ended(model, ticket.flight.at, outcome, cost)
         if isinstance(outcome, Reply):
             return True

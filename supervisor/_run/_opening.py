@@ -142,13 +142,20 @@ def _check_tree_has_tools(record: Record, below: Below, config: RunConfig, servi
 
 
 def agent_at_work(record: Record, config: RunConfig, services: Services) -> Agent:
-    """The config's agent, or the one that it has handed off to. Raises `ConfigError`."""
+    """The config's agent, or the one that it has handed off to, as that was last restricted.
+
+    Raises `ConfigError`.
+    """
     if record.handed_off is None:
         return config.agent
     agent = find_agent(record.agent, config, services.agents)
     if agent is None:
         raise ConfigError(f"it was handed off to {record.agent!r}, and there is no such agent here")
     providers_of(agent)
+    is_given_tools = agent is config.agent and "tools" in config.options
+    for terms in record.earlier_terms:
+        if terms.agent == agent.name and not is_given_tools:
+            return config_for(agent, config.defaults).restored(terms, RESTRICTIONS & AGENT_OPTIONS).agent
     return agent
 
 

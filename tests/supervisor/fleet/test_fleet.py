@@ -284,12 +284,12 @@ async def test_a_hook_may_spawn_a_follow_up_while_the_queue_is_full(agent, autoj
     assert prompts(agent).count("second") == 20
 
 
-async def test_a_large_fleet_spaces_out_full_collections_and_then_leaves_them_as_they_were(autojump_clock):
+async def test_a_large_fleet_spaces_out_collections_and_then_leaves_them_as_they_were(autojump_clock):
     usual = gc.get_threshold()
     agent = Agent(ScriptedModel(lambda _: "done", latency=2))
     async with open_supervisor(max_sessions=1100) as supervisor, trio.open_nursery() as nursery:
         for _ in range(1100):
             nursery.start_soon(supervisor.run, agent, "go")
         await trio.sleep(1)
-        assert (supervisor.statistics().running, gc.get_threshold()) == (1100, (*usual[:2], 100))
+        assert (supervisor.statistics().running, gc.get_threshold()) == (1100, (200_000, *usual[1:]))
     assert gc.get_threshold() == usual

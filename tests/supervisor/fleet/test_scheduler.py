@@ -87,7 +87,8 @@ async def test_deps_are_rebuilt_from_the_sessions_info_and_a_failure_there_harms
             await trio.sleep(1)
             is_down = False
             assert (await sessions.result("broken")).output == "broken's database"
-    assert [(log["session_id"], log["error"]) for log in logs] == [("broken", "OSError: no database")]
+    assert [log["session_id"] for log in logs] == ["broken"]
+    assert "the deps hook raised OSError: no database" in logs[0]["error"]
 
 
 async def test_supervisors_that_share_a_journal_run_each_session_once(tmp_path):

@@ -350,3 +350,14 @@ async def test_a_session_that_had_deps_is_not_taken_up_without_them(journal, ref
     assert ("give the supervisor a deps hook" in logs[0]["error"], ran) == (True, [])
     async with open_supervisor(journal=journal, agents=[agent], deps=lambda _: "a database") as supervisor:
         assert (await supervisor.sessions.result("s")).output == "refunded"
+
+
+async def test_an_agent_that_is_handed_back_to_is_as_restricted_as_it_was(wiping, ran):
+    second = agent_playing(None, "Hi.", call("handoff_to_support"), name="second", tools=[handoff("support")])
+    lines = call("handoff_to_second"), None, None, call("wipe")
+    first = agent_playing(*lines, tools=[*wiping.tools, handoff(second)])
+    async with open_supervisor(agents=[first]) as supervisor:
+        session = await supervisor.create(first, id="s", tools=["handoff_to_second"])
+        await session.run("go")
+        result = await (await supervisor.create(second, id="s")).run("Go back")
+    assert ("no tool named 'wipe'" in result.output, ran) == (True, [])
