@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from ._chains import Chain
     from ._statistics import Statistics
 
-_FrameT = TypeVar("_FrameT")
+_T = TypeVar("_FrameT")
 
 
 class _FleetHost(Host):
@@ -150,14 +150,14 @@ class Supervisor:
     async def map_table(
         self,
         agent: Agent,
-        frame: _FrameT,
+        frame: _T,
         *,
         prompt: str | None = None,
         id_column: str | None = None,
         attach: str | Sequence[str] = (),
         progress: bool | None = None,
         **options: Unpack[JobOptions],
-    ) -> _FrameT:
+    ) -> _T:
         """Run each row of a pandas or Polars frame, and return a copy with the results as new columns.
 
         With a journal, the same call again runs only the rows that have not completed. Raises `ConfigError`
