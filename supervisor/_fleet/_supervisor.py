@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from ._chains import Chain
     from ._statistics import Statistics
 
-_T = TypeVar("_FrameT")
+_T = TypeVar("_T")
 
 
 class _FleetHost(Host):
