@@ -13,7 +13,7 @@ import io
 import re
 from collections import deque
 from collections.abc import AsyncIterable, Iterable, Iterator, MappingView, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import trio
@@ -85,11 +85,11 @@ def content_of(value: Any, *, may_block: bool) -> Content | Wait:
     if isinstance(value, Attachment):
         return Content("", (value,))
     reader = _Reader(may_block)
-    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-        value = reader.items(value)  # pyright: ignore[reportUnknownArgumentType]
-    parts: Sequence[object] = value if isinstance(value, (list, tuple)) else ()  # pyright: ignore
+    is_lazy = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+    whole: Any = reader.items(cast("Iterator[object]", value)) if is_lazy else cast("object", value)
+    parts = cast("Sequence[object]", whole) if isinstance(whole, (list, tuple)) else ()
     if Attachment not in map(type, parts):
-        return Content(reader.text(value))
+        return Content(reader.text(cast("object", whole)))
     texts = [reader.text(part) for part in parts if not isinstance(part, Attachment)]
     return Content("\n".join(texts), tuple(part for part in parts if isinstance(part, Attachment)))
 

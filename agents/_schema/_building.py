@@ -136,8 +136,9 @@ def _for_class(cls: Any) -> _Hook:
 
 def _wants_json(cls: Any, field: Field, built: Any, value: Json) -> bool:
     """Whether a converter does the building itself, as `date.fromisoformat` does. Only a trial can tell."""
-    converter = attrs.fields_dict(cls)[field.converted_to or field.name].converter
-    if built == value or not callable(converter) or isinstance(converter, attrs.Converter):
+    attribute: Any = attrs.fields_dict(cls)[field.converted_to or field.name]
+    converter = attribute.converter
+    if built == value or isinstance(converter, attrs.Converter) or not callable(converter):
         return False
     try:
         converter(built)

@@ -79,26 +79,34 @@ def _has_zone(value: Any, zone: Any) -> bool:
     return value.utcoffset() == value.replace(tzinfo=zone).utcoffset()
 
 
+def _at_most(measure: Callable[[Any], int]) -> Callable[[Any, int], bool]:
+    return lambda value, most: measure(value) <= most
+
+
+def _is_long_enough(value: Any, least: int) -> bool:
+    return _length(value) >= least
+
+
+def _is_ascii(value: str, is_wanted: bool) -> bool:
+    return value.isascii() or not is_wanted
+
+
 CONSTRAINTS = {
     "gt": Constraint(None, _compare(operator.gt), "be greater than {}"),
     "ge": Constraint(None, _compare(operator.ge), "be at least {}"),
     "lt": Constraint(None, _compare(operator.lt), "be less than {}"),
     "le": Constraint(None, _compare(operator.le), "be at most {}"),
     "multiple_of": Constraint(_NUMBERS, _is_multiple, "be a multiple of {}"),
-    "min_length": Constraint(
-        (Sized, *_WRITTEN_AS_TEXT), lambda value, n: _length(value) >= n, "have a length of at least {}"
-    ),
-    "max_length": Constraint(
-        (Sized, *_WRITTEN_AS_TEXT), lambda value, n: _length(value) <= n, "have a length of at most {}"
-    ),
+    "min_length": Constraint((Sized, *_WRITTEN_AS_TEXT), _is_long_enough, "have a length of at least {}"),
+    "max_length": Constraint((Sized, *_WRITTEN_AS_TEXT), _at_most(_length), "have a length of at most {}"),
     "pattern": Constraint(_WRITTEN_AS_TEXT, _matches, "match {}"),
-    "ascii_only": Constraint((str,), lambda value, wanted: value.isascii() or not wanted, "be ASCII"),
-    "max_digits": Constraint(_NUMBERS, lambda value, n: sum(_digits(value)) <= n, "have at most {} digits"),
+    "ascii_only": Constraint((str,), _is_ascii, "be ASCII"),
+    "max_digits": Constraint(_NUMBERS, _at_most(lambda value: sum(_digits(value))), "have at most {} digits"),
     "whole_digits": Constraint(
-        _NUMBERS, lambda value, n: _digits(value)[0] <= n, "have at most {} digits before the point"
+        _NUMBERS, _at_most(lambda value: _digits(value)[0]), "have at most {} digits before the point"
     ),
     "decimal_places": Constraint(
-        _NUMBERS, lambda value, n: _digits(value)[1] <= n, "have at most {} decimal places"
+        _NUMBERS, _at_most(lambda value: _digits(value)[1]), "have at most {} decimal places"
     ),
     "tz": Constraint(_CLOCKS, _has_zone, "have a time zone as tz={} demands"),
 }

@@ -129,7 +129,7 @@ def reads_other_values(kind: Any) -> bool:
 class _Held:
     """A note that is hashed by its identity."""
 
-    note: Any = attrs.field(eq=id)
+    note: Any = attrs.field(eq=id)  # pyright: ignore[reportUnknownVariableType]
 
 
 def hashable(hint: Any) -> Any:

@@ -11,8 +11,10 @@ from ._documents import DECIMAL, RAW
 from ._hints import reads_other_values
 
 _UPDATES = "pydantic_js_updates"
-_CONSTRAINED = {"minLength", "maxLength", "minItems", "maxItems", "pattern", "gt", "ge", "lt", "le"}
-_CONSTRAINED |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_CONSTRAINED = {
+    *("minLength", "maxLength", "minItems", "maxItems", "pattern", "gt", "ge", "lt", "le"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+}
 
 
 class _Marker(GenerateJsonSchema):

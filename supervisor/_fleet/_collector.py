@@ -10,8 +10,7 @@ import gc
 import threading
 
 _SESSIONS_IN_A_STEP = 250
-_OBJECTS_IN_A_STEP = 100_000  # About twice what those sessions hold.
-_MOST_YOUNG_OBJECTS = 200_000  # A collection of so many takes a few hundredths of a second.
+_YOUNG_OBJECTS = 100_000  # A collection of so many takes a few hundredths of a second.
 
 _lock = threading.Lock()  # Each pool's fleet has a thread of its own.
 _large: "set[Collector]" = set()
@@ -42,6 +41,7 @@ def _adjust_for(changed: Collector) -> None:
         _large.discard(changed)
     young, middle, old = _usual
     steps = sum(each.steps for each in _large)
-    if young:  # Otherwise the program has turned collections off.
-        young = max(young, min(steps * _OBJECTS_IN_A_STEP, _MOST_YOUNG_OBJECTS))
-        gc.set_threshold(young, max(middle, steps), old)
+    if steps and young:  # With no threshold for the young, the program has turned collections off.
+        young = max(young, _YOUNG_OBJECTS)
+        middle = max(middle, steps)  # A step's sessions hold about half as many objects as that.
+    gc.set_threshold(young, middle, old)
