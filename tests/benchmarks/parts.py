@@ -157,7 +157,7 @@ def scale(bench):
     usual, wide, few = bench.scaled(1000), bench.scaled(10_000), bench.scaled(100)
     cases = {
         f"{usual:,} sessions": {},
-        f"{wide:,} sessions": {"sessions": wide},
+        f"{wide:,} sessions": {"sessions": wide, "latency": 10 * bench.size},
         f"{few:,} sessions of 100 steps": {"sessions": few, "steps": 99, "latency": 0.005},
         f"{usual:,} sessions, SQLite journal": {"journal": True},
     }

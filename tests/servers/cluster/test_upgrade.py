@@ -33,7 +33,8 @@ def first_release(tmp_path):
     """The environment in which `creche` is the first release's."""
     words = ["git", "archive", "--prefix", "creche/", FIRST_RELEASE, "agents", "supervisor"]
     archive = subprocess.run(words, cwd=Path(__file__).parents[3], capture_output=True)
-    assert archive.returncode == 0, "this test needs the repository's history: git fetch --unshallow"
+    if archive.returncode:
+        pytest.skip("this checkout lacks the first release's history: git fetch --unshallow")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
     (tmp_path / "creche" / "__init__.py").touch()
     return {"PYTHONPATH": str(tmp_path)}
