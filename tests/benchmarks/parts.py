@@ -56,6 +56,10 @@ def speed(bench):
     contenders, text, panels = ("bare", "creche", *bench.peers), [], {}
     for count in (bench.scaled(100), bench.scaled(1000)):
         runs = bench.medians({who: {"who": who, "sessions": count} for who in contenders})
+        quickest = sorted(
+            set(runs) & set(bench.peers), key=lambda who: (not runs[who]["finished"], runs[who]["cpu"])
+        )
+        contenders = ("bare", "creche", *quickest[:1])  # With more sessions, the others take many minutes.
         runs = {"bare loop": runs.pop("bare"), **runs}
         rows = [
             (
@@ -85,7 +89,7 @@ def speed(bench):
 def mix(bench):
     """TLS, a store, 20 `def` tools, 4 kB results and streaming, beside the peers."""
     case = {"tools": "mix", "tls": True, "journal": True, "steps": 9, "chunks": 20, "gap": 0}
-    wide, few = bench.scaled(1000), bench.scaled(100)
+    wide, few = bench.scaled(1000), bench.scaled(50)
     cases = {(who, few): {"who": who, "sessions": few, **case} for who in ("creche", *bench.peers)}
     runs = bench.medians({("creche", wide): {"sessions": wide, **case}} | cases)
     ours = runs["creche", wide]
