@@ -27,7 +27,7 @@ _NAMES_THE_CAP = (
     r"|(in|for|or) the (completion|output)|or completion|(completion|output) tokens"
 )
 _NAMES_THE_SCHEMA = r"response_format|json_schema|output_config|text\.format|structured output"
-_NAMES_MEDIA = r"image|vision|multi-?modal|\bpdf\b|\bfile\b|content must be a string"
+_NAMES_MEDIA = r"image|vision|multi-?modal|\bpdf\b|\bfile\b|content must be a string|input text"
 
 
 @attrs.frozen
