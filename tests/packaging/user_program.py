@@ -160,7 +160,8 @@ def blocking() -> None:
         )
         assert_type(pool.run(clerk, "small").output, Verdict | None)
         assert_type(pool.create(clerk).run("small").output, Verdict | None)
-        assert_type(pool.spawn(clerk, "small", id="a").result().output, Verdict | None)
+        held = pool.spawn(clerk, "small", id="a")  # Without a journal, that keeps its id known.
+        assert_type(held.result().output, Verdict | None)
         assert_type(pool.sessions.result("a", agent=clerk).output, Verdict | None)
         assert_type(pool.sessions.result("a").output, Any)
         with pool.map(clerk, ["small"]) as verdicts:
