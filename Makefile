@@ -19,7 +19,9 @@ console: .venv-console/.installed
 	.venv-console/bin/python docs/examples/helpdesk/run.py --open $(ARGS)
 
 # The tests that need no model, no server program, no browser and no other Python.
+# Many start a process, which would compile the source afresh wherever Python is told to write no bytecode.
 test: .venv/.installed
+	$(BIN)/python -m compileall -q agents supervisor
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # The rest, against the local model, llama.cpp, Ollama, PostgreSQL and Temporal.

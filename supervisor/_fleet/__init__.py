@@ -4,10 +4,11 @@ from ._assignments import Assignments
 from ._map import Jobs, Results, check_jobs, open_results
 from ._open import open_supervisor
 from ._session import Session
-from ._supervisor import Supervisor
+from ._supervisor import Frame, Supervisor
 
 __all__ = [
     "Assignments",
+    "Frame",
     "Jobs",
     "Results",
     "Session",

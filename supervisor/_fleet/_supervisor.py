@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from ._chains import Chain
     from ._statistics import Statistics
 
-_T = TypeVar("_T")
+Frame = TypeVar("Frame")
+"""A pandas or Polars DataFrame."""
 
 
 class _FleetHost(Host):
@@ -150,14 +151,14 @@ class Supervisor:
     async def map_table(
         self,
         agent: Agent,
-        frame: _T,
+        frame: Frame,
         *,
         prompt: str | None = None,
         id_column: str | None = None,
         attach: str | Sequence[str] = (),
         progress: bool | None = None,
         **options: Unpack[JobOptions],
-    ) -> _T:
+    ) -> Frame:
         """Run each row of a pandas or Polars frame, and return a copy with the results as new columns.
 
         With a journal, the same call again runs only the rows that have not completed. Raises `ConfigError`

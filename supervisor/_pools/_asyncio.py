@@ -12,7 +12,7 @@ import outcome
 from ...agents import Agent, ConfigError
 from ...agents._base import OutputT
 from .._errors import Closed
-from .._fleet import Session, Supervisor, open_supervisor
+from .._fleet import Frame, Session, Supervisor, open_supervisor
 from .._fleet._chains import Chain
 from .._policy import Input, Job, JobOptions, RunOptions
 from .._record import Result
@@ -218,14 +218,14 @@ class AsyncioPool(SupervisorHandle):
     async def map_table(
         self,
         agent: Agent,
-        frame: _T,
+        frame: Frame,
         *,
         prompt: str | None = None,
         id_column: str | None = None,
         attach: str | Sequence[str] = (),
         progress: bool | None = None,
         **options: Unpack[JobOptions],
-    ) -> _T:
+    ) -> Frame:
         """As `Supervisor.map_table`."""
         from .._rows import FrameJobs
 

@@ -14,7 +14,7 @@ import trio
 from ...agents import Agent
 from ...agents._base import OutputT, in_thread
 from .._errors import Closed
-from .._fleet import Session, Supervisor, open_supervisor
+from .._fleet import Frame, Session, Supervisor, open_supervisor
 from .._fleet._chains import Chain
 from .._policy import Input, Job, JobOptions, RunOptions
 from .._record import Result
@@ -203,14 +203,14 @@ class Pool(SupervisorHandle):
     def map_table(
         self,
         agent: Agent,
-        frame: _T,
+        frame: Frame,
         *,
         prompt: str | None = None,
         id_column: str | None = None,
         attach: str | Sequence[str] = (),
         progress: bool | None = None,
         **options: Unpack[JobOptions],
-    ) -> _T:
+    ) -> Frame:
         """As `Supervisor.map_table`."""
         from .._rows import FrameJobs
 
