@@ -86,7 +86,7 @@ def read_agent_file(path: Path, overrides: Object) -> Object:
 
 
 def agent_at(reference: str, folder: Path) -> Agent:
-    found = resolve(f"{reference}:agent" if reference.endswith(".py") else reference, folder)
+    found = resolve(f"{reference}:agent" if reference.endswith(".py") else reference, folder, Agent)
     if not isinstance(found, Agent):
         raise ConfigError(f"{reference} must be an Agent, not {type(found).__name__}")
     return cast("Agent", found)

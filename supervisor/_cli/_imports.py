@@ -17,15 +17,19 @@ _OURS = (Path(__file__).parents[1], Path(__file__).parents[2] / "agents")
 _LIBRARIES = (*map(str, _OURS), *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 
 
-def resolve(reference: str, folder: Path) -> Any:
-    """Files and modules are looked for in `folder`. Raises `ConfigError`, with the line if one failed."""
+def resolve(reference: str, folder: Path, wanted: type = object) -> Any:
+    """Files and modules are looked for in `folder`. Raises `ConfigError`, with the line if one failed.
+
+    For a name that is missing, the error offers those of the `wanted` type.
+    """
     source, _, name = reference.rpartition(":")
     if not (source and name.replace(".", "_").isidentifier()):
         raise ConfigError(f"{reference!r} names no Python object; write it as file.py:name or module:name")
     found: Any = _import(source, folder)
     for part in name.split("."):
         if not hasattr(found, part):
-            known = [each for each in dir(found) if not each.startswith("_")]
+            public = [each for each in dir(found) if not each.startswith("_")]
+            known = [each for each in public if isinstance(getattr(found, each, None), wanted)]
             raise ConfigError(f"{source} has no {part!r}; {suggest(part, known)}")
         found = getattr(found, part)
     return found

@@ -29,8 +29,6 @@ async def submit(call: Call, body: s.Submission) -> s.Session:
     if known is not None and body.agent not in known:
         message = f"this server has no agent {body.agent[:100]!r}; {suggest(body.agent[:100], known)}"
         raise Refusal(400, "unknown_agent", message)
-    if not body.input:
-        raise Refusal(400, "invalid", "a job needs some input")
     options = msgspec.structs.asdict(body)
     if not isinstance(body.input, str):
         options["input"] = [Message(turn.role, turn.content) for turn in body.input]

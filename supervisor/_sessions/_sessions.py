@@ -234,7 +234,7 @@ class Sessions:
         name = name_of(agent_name)
         check_number("delay", delay, zero=True)
         job = Job(input, **options)
-        if not job.input:
+        if not any(message.content or message.attachments for message in job.input):
             raise ConfigError("a job needs some input")
         if job.options.get("rerun"):
             raise ConfigError("submit takes no rerun=; to have a session go on, send it mail with wake=True")

@@ -165,6 +165,7 @@ def test_an_mcp_server_s_tools_join_the_agent(creche, model, command):
         ("model = “m”", "type its quotes and spaces again"),
         (MODEL + 'tools = ["tools.py:ad"]', "did you mean 'add'?"),
         (MODEL + 'tools = ["tools.py:add"]', "type hint"),
+        ('agent = "desks.py"', "desks.py has no 'agent'; choose from: billing"),
         (MODEL + 'tools = ["broken.py:x"]', "broken.py, line 2: json.loads('{')"),
         (MODEL + 'tools = ["unparsable:x"]', "unparsable.py, line 1: def ("),
         (MODEL + "[budget]\ncost = 5", "--price"),
@@ -181,6 +182,7 @@ def test_a_bad_agent_file_is_refused_with_its_remedy(creche, model, text, messag
     creche.write("tools.py", "def add(a, b): ...")
     creche.write("broken.py", "import json\njson.loads('{')")
     creche.write("unparsable.py", "def (")
+    creche.write("desks.py", "from creche.agents import Agent\nbilling = Agent('local')")
     assert message in creche("run", "agent.toml", "hi", status=2).stderr
     assert model.requests == []
 

@@ -21,9 +21,9 @@ PUPPET = (f"{puppet.__file__}:agent", "--permission", f"{puppet.__file__}:policy
 
 
 @pytest.fixture
-async def supervisor(tmp_path):
+async def supervisor(journal):
     options = {"permission": puppet.policy, "budget": Budget(prices={"*": (1000, 1000)})}
-    async with open_supervisor(journal=tmp_path / "runs.db", agents=puppet.make_agent(), **options) as opened:
+    async with open_supervisor(journal=journal, agents=puppet.make_agent(), **options) as opened:
         yield opened
 
 

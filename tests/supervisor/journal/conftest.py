@@ -15,12 +15,6 @@ from creche.supervisor._journal._sqlite import SQLite
 FIRST_RELEASE = "911ec2d"
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])
-def journal(request, tmp_path):
-    """Where a new journal may be made, in each kind of database."""
-    return str(tmp_path / "runs.db") if request.param == "sqlite" else request.getfixturevalue("postgres_url")
-
-
 @pytest.fixture
 def sql(journal):
     """Run a statement on the journal's tables, behind creche's back."""

@@ -105,6 +105,7 @@ async def test_a_job_for_an_agent_that_nobody_has_stays_queued(sessions):
     [
         ("", "go", {}, "must name an agent"),
         ("echo", [], {}, "input|message"),
+        ("echo", "", {}, "needs some input"),
         ("echo", "go", {"delay": -1}, "delay"),
         ("echo", "go", {"deps": object()}, "deps cannot cross"),
         ("echo", "go", {"on_chunk": print}, "on_chunk cannot cross"),
