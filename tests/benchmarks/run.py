@@ -11,11 +11,40 @@ import textwrap
 import time
 from pathlib import Path
 
+import alone
+import compared
+from bench import Bench
 from harness import HERE, PEERS_PYTHON, Failed
 from measure import PEERS
-from parts import PARTS, WITH_PEERS, Bench
 from report import with_section
 
+# Each takes its measurements and returns its figures as Markdown. They are in the order of the page.
+PARTS = {
+    part.__name__: part
+    for part in (
+        compared.speed,
+        compared.mix,
+        alone.scale,
+        alone.wide,
+        alone.submitted,
+        alone.waiting,
+        alone.turns,
+        alone.conversations,
+        compared.streaming,
+        compared.startup,
+        alone.workloads,
+        alone.proxies,
+        alone.images,
+        alone.lateness,
+        alone.pools,
+        compared.survival,
+        compared.kills,
+        alone.soak,
+        alone.batch,
+        alone.console,
+    )
+}
+WITH_PEERS = {name for name in PARTS if hasattr(compared, name)}
 PACKAGES = {
     "pydantic-ai": ["pydantic-ai-slim"],
     "inspect": ["inspect-ai"],

@@ -36,7 +36,7 @@ def sections(page):
 
 @pytest.mark.timeout(900)
 def test_each_part_runs_and_rewrites_only_its_own_section(tmp_path, load):
-    page, parts = Path(shutil.copy(PAGE, tmp_path)), load("parts").PARTS
+    page, parts = Path(shutil.copy(PAGE, tmp_path)), load("run").PARTS
     chosen = [name for name in parts if name != "batch"]  # Its ratio means nothing at this size.
     done = run(*chosen, "--peers=none", "--size=0.002", "--rounds=1", "--write", f"--page={page}")
     assert done.returncode == 0, done.stdout + done.stderr
