@@ -18,7 +18,6 @@ from ._balanced import Balanced, members_of
 from ._instructions import SessionContext
 from ._replies import NO_ANSWER, call_key, request_for, settle
 from ._step import (
-    TOOL_FAILURES,
     Step,
     call_model,
     concurrently,
@@ -32,7 +31,6 @@ from ._step import (
 
 __all__ = [
     "NO_ANSWER",
-    "TOOL_FAILURES",
     "Agent",
     "Balanced",
     "Model",

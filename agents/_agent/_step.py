@@ -41,9 +41,6 @@ from ._replies import NO_ANSWER, call_key, request_for, settle
 
 _T = TypeVar("_T")
 
-TOOL_FAILURES = (Exception, SystemExit)
-"""What a tool may raise without ending its session."""
-
 _CORRECTION = VendorState("creche", "correction")  # Marks a user's message that begins no new run.
 
 
@@ -130,7 +127,7 @@ async def _result_of(agent: Agent, call: ToolCall, context: ToolContext) -> Mess
     try:
         tool, arguments = resolve(agent, call)
         result = await invoke_for(tool, call, arguments, context, None)
-    except TOOL_FAILURES as error:
+    except Exception as error:
         return failure(call, error)
     return failure(call, needs_supervisor(tool)) if isinstance(result, Wait) else result
 

@@ -3,7 +3,16 @@
 from ._allowance import Allowance
 from ._asyncio import host_loop, in_asyncio
 from ._checks import check_number, check_type, number, suggest
-from ._errors import ConfigError, CrecheError, InvalidValue, ProviderError, ToolError, ToolTimeout, describe
+from ._errors import (
+    ConfigError,
+    CrecheError,
+    InvalidValue,
+    ProviderError,
+    ToolError,
+    ToolTimeout,
+    describe,
+    is_stop,
+)
 from ._hooks import Hook, begin_hook, call_hook, hook_host
 from ._interrupts import interruptible, protected, protected_block
 from ._json import (
@@ -61,6 +70,7 @@ __all__ = [
     "interruptible",
     "is_array",
     "is_object",
+    "is_stop",
     "loads",
     "loads_exactly",
     "number",

@@ -100,3 +100,16 @@ def describe(error: BaseException) -> str:
         members: tuple[BaseException, ...] = error.exceptions  # pyright: ignore
         return "; ".join(map(describe, members))
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def is_stop(error: BaseException) -> bool:
+    """Whether it is a call of `exit` or asyncio's cancellation, alone or in a group of failures.
+
+    From a tool, either means only that the tool has failed. Let through, it would end every session.
+    """
+    if isinstance(error, Exception):
+        return False
+    if isinstance(error, BaseExceptionGroup):
+        members: tuple[BaseException, ...] = error.exceptions  # pyright: ignore
+        return all(is_stop(each) or isinstance(each, Exception) for each in members)
+    return isinstance(error, SystemExit) or type(error).__name__ == "CancelledError"

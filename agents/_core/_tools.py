@@ -17,10 +17,12 @@ from .._base import (
     ToolError,
     ToolTimeout,
     check_type,
+    describe,
     host_loop,
     in_asyncio,
     in_thread,
     interruptible,
+    is_stop,
     loads_exactly,
     number,
     plain,
@@ -120,12 +122,7 @@ class Tool(Encodable):
         call = functools.partial(self.function, **self._keywords(arguments, context))
         seconds = self.timeout or timeout or float("inf")
         with trio.CancelScope(deadline=trio.current_time() + seconds):
-            try:
-                return await self._call(call, context.idempotency_key)
-            except BaseException as error:
-                if type(error).__name__ == "CancelledError":  # asyncio's, which would end every session.
-                    raise RuntimeError("its asyncio task was cancelled") from error
-                raise
+            return await self._call(call, context.idempotency_key)
         unknown = "" if self.idempotent else " Its outcome is unknown: it may or may not have taken effect."
         raise ToolTimeout(f"{self.name} timed out after {seconds:g} s.{unknown}")
 
@@ -178,7 +175,12 @@ async def invoke_for(
     tool: Tool, call: ToolCall, arguments: Object, context: ToolContext, timeout: float | None
 ) -> Message | Wait:
     """As `Tool.invoke`, but it gives the result of `call` with its attachments, or the tool's `Wait`."""
-    content = await tool._attempt(arguments, context, timeout)  # pyright: ignore[reportPrivateUsage]
+    try:
+        content = await tool._attempt(arguments, context, timeout)  # pyright: ignore[reportPrivateUsage]
+    except BaseException as error:
+        if is_stop(error):
+            raise RuntimeError(f"it stopped with {describe(error)}") from error
+        raise
     if isinstance(content, Wait):
         return content
     return Message("tool", content.text, tool_call_id=call.id, attachments=content.attachments)

@@ -6,6 +6,8 @@ import attrs
 
 from .._base import ConfigError, check_type, clean, number
 
+_LONGEST_NAME = 500  # No signal can have a longer one.
+
 
 @attrs.frozen
 class Wait:
@@ -27,6 +29,8 @@ class Wait:
             check_type(f"a Wait's {option}", text, str)
             if not text.strip() or "\0" in text or clean(text) != text:
                 raise ConfigError(f"a Wait's {option} must be readable text, not {text[:100]!r}")
+        if self.name and len(self.name) > _LONGEST_NAME:
+            raise ConfigError(f"a Wait's name has at most {_LONGEST_NAME} characters; ask in its prompt")
         if self.timeout is not None and math.isinf(self.timeout):
             raise ConfigError("a Wait's timeout must be finite; leave it out to wait for ever")
         if self.name is None and self.prompt is not None:

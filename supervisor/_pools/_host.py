@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from ...agents._base import call_hook, in_asyncio, in_thread
+from ...agents._base import call_hook, describe, in_asyncio, in_thread, is_stop
 from .._policy import OPTIONS, Job, RetryPolicy, Rules
 
 _OF_THE_SUPERVISOR = ("permission", "on_event")
@@ -59,5 +59,7 @@ async def _on_pool(hook: Any, argument: object) -> Any:
             return await hook(argument)
         answer = await in_thread(functools.partial(hook, argument))
         return await answer if inspect.isawaitable(answer) else answer
-    except SystemExit as error:
-        raise RuntimeError(f"it called exit({error.code!r})") from error
+    except BaseException as error:
+        if is_stop(error):
+            raise RuntimeError(f"it stopped with {describe(error)}") from error
+        raise

@@ -10,7 +10,7 @@ import trio
 from msgspec import Struct
 
 from ...agents import Message, ToolContext, ToolError, ToolTimeout, Wait
-from ...agents._agent import TOOL_FAILURES, failure, in_lanes, tools_of
+from ...agents._agent import failure, in_lanes, tools_of
 from ...agents._base import dumps, protected
 from ...agents._core import invoke_for
 from .._log import trace, warn
@@ -133,7 +133,7 @@ async def _invoke(run: RunContext, cleared: Cleared) -> Message | Wait:
     while True:
         try:
             return await invoke_for(tool, call.call, arguments, context, run.config.limits.tool_timeout)
-        except TOOL_FAILURES as error:
+        except Exception as error:
             failed = Failure(error=error, attempt=attempt, call=call.call, session_id=run.id)
             delay = await delay_after(run.config.retry, failed) if tool.idempotent else None
             if delay is None:

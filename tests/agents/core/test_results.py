@@ -199,6 +199,7 @@ async def test_a_wait_needs_a_supervisor(result_of):
         {},
         {"name": ""},
         {"name": 17},
+        {"name": "a" * 501},
         {"timeout": -1},
         {"timeout": float("inf")},
         {"timeout": 1, "prompt": "OK?"},

@@ -153,6 +153,7 @@ async def test_a_result_becomes_text(value, text):
         (ToolError("No such order."), "No such order."),
         (KeyError("id"), "KeyError: 'id'"),
         (SystemExit(2), "SystemExit: 2"),
+        (BaseExceptionGroup("", [OSError("a"), SystemExit(2)]), "OSError: a; SystemExit: 2"),
         (StopIteration(), "StopIteration"),
         (ExceptionGroup("", [OSError("a"), OSError("b")]), "OSError: a; OSError: b"),
     ],

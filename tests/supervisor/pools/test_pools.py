@@ -726,3 +726,16 @@ async def test_map_reads_ahead_to_fill_the_fleet_while_the_pools_loop_is_busy(ki
         inside(pool.map(agent, async_jobs() if is_async else jobs())) as results,
     ):
         assert {(await take(results)).output for _ in range(51)} == {"True"}
+
+
+@pytest.mark.parametrize("stop", [asyncio.CancelledError(), BaseExceptionGroup("", [SystemExit(1)])])
+def test_a_hook_whose_own_tasks_stop_has_only_failed(stop):
+    def review(about):
+        if about.session_id == "doomed":
+            raise stop
+        return Allow()
+
+    agent = agent_playing()
+    with Pool(review=review) as pool:
+        assert pool.run(agent, "go", id="doomed").reason == "blocked"
+        assert pool.run(agent, "go", id="other").status == "completed"
