@@ -3,6 +3,7 @@
 from ._documents import inline, shown, signature_of_schema
 from ._output import Output, find_json
 from ._prose import bracketed
+from ._schema import schema_of
 from ._signature import ToolContext, build, context_parameter, innermost, read_signature
 from ._validation import Validator
 
@@ -17,6 +18,7 @@ __all__ = [
     "inline",
     "innermost",
     "read_signature",
+    "schema_of",
     "shown",
     "signature_of_schema",
 ]

@@ -18,7 +18,7 @@ import msgspec
 from .._base import InvalidValue, Json, Object, describe, dumps, plain
 from ._hints import Field, fields_of, hashable, is_pydantic, is_union, unwrap, unwrapped
 from ._notes import checks_in, enforcing
-from ._schema import TEXTUAL, schema_of
+from ._schema import MAPPINGS, TEXTUAL, schema_of
 from ._validation import Validator
 
 _Hook = Callable[[Json, Any], Any]
@@ -50,8 +50,10 @@ def _converter() -> cattrs.Converter:
     """Of the hooks that apply to a type, the last one registered is used."""
     converter = cattrs.Converter()
     converter.register_structure_hook_factory(is_union, _for_union)
+    converter.register_structure_hook_factory(_has_keys_to_parse, _for_mapping)
+    converter.register_structure_hook(int, _from_number)
     converter.register_structure_hook_factory(lambda kind: bool(fields_of(kind)), _for_class)
-    converter.register_structure_hook_func(is_pydantic, _from_pydantic)
+    converter.register_structure_hook_factory(is_pydantic, _for_pydantic)
     converter.register_structure_hook_func(lambda kind: kind in (object, type(None)), lambda value, _: value)
     converter.register_structure_hook_factory(lambda hint: unwrapped(hint) is not hint, _for_wrapped)
     for textual in TEXTUAL.keys() - {pathlib.Path}:
@@ -164,9 +166,40 @@ def _in_field(cls: Any, field: Field, work: Callable[[], Any]) -> Any:
         raise cattrs.ClassValidationError(field.name, [error], cls) from None  # pyright: ignore[reportCallIssue]
 
 
-def _from_pydantic(value: Json, cls: Any) -> Any:
-    validate = getattr(cls, "model_validate_json", None) or cls.__pydantic_validator__.validate_json
-    return validate(dumps(value))
+def _for_pydantic(cls: Any) -> _Hook:
+    from ._pydantic import from_json
+
+    return lambda value, _: from_json(value, cls)
+
+
+def _has_keys_to_parse(kind: Any) -> bool:
+    """Whether it is a mapping whose keys are not text, though JSON writes them so."""
+    if get_origin(kind) not in MAPPINGS or not get_args(kind):
+        return False
+    return not Validator(schema_of(unwrapped(get_args(kind)[0]))).takes("string")
+
+
+def _for_mapping(kind: Any) -> _Hook:
+    key_type, item_type = get_args(kind)
+    keys = Validator(schema_of(key_type))
+
+    def structure(value: Object, _: Any) -> Any:
+        built: dict[Any, Any] = {}
+        for key, item in value.items():
+            try:
+                built[_structure(keys.check(key), key_type)] = _structure(item, item_type)
+            except Exception as error:
+                error.add_note(cattrs.IterableValidationNote(key, key, item_type))
+                raise cattrs.IterableValidationError(key, [error], kind) from None  # pyright: ignore[reportCallIssue]
+        return built
+
+    return structure
+
+
+def _from_number(value: Json, kind: Any) -> int:
+    if isinstance(value, float) and abs(value) >= 2**53:
+        raise InvalidValue(f"{value!r} may have lost digits; write it with no point and no exponent")
+    return kind(value)
 
 
 def _from_text(value: Json, kind: Any) -> Any:

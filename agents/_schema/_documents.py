@@ -19,7 +19,7 @@ _MAX_INLINED = 500
 _DEFINITIONS = ("$defs", "definitions")
 _PROSE = ("description", "title", "examples", "$comment")
 _ONE_SCHEMA = ("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")  # Draft 7 lists a tuple's `items`.
 _SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
 
 
@@ -27,10 +27,10 @@ def _with_children(schema: Object, change: Callable[[Json], Json], maps: tuple[s
     """A copy of `schema` in which each schema directly within it has been through `change`."""
     copy = dict(schema)
     for key, value in schema.items():
-        if key in _ONE_SCHEMA:
-            copy[key] = change(value)
-        elif key in _SCHEMA_LISTS and is_array(value):
+        if key in _SCHEMA_LISTS and is_array(value):
             copy[key] = [change(member) for member in value]
+        elif key in _ONE_SCHEMA:
+            copy[key] = change(value)
         elif key in maps and is_object(value):
             copy[key] = {name: change(member) for name, member in value.items()}
     return copy

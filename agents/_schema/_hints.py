@@ -1,6 +1,7 @@
 """Reading type hints: a class's fields, and what lies inside a hint's wrappers."""
 
 import dataclasses
+import enum
 import inspect
 import types
 import typing
@@ -29,7 +30,7 @@ class Field(NamedTuple):
 def fields_of(cls: Any) -> list[Field] | None:
     """The fields of an attrs class, a dataclass, a TypedDict or a NamedTuple; otherwise None."""
     if origin := get_origin(cls):
-        bound = dict(zip(getattr(origin, "__parameters__", ()), get_args(cls), strict=False))
+        bound = _bound_in(cls)
         fields = fields_of(origin)
         return fields and [field._replace(type=_substituted(field.type, bound)) for field in fields]
     if attrs.has(cls):
@@ -46,9 +47,9 @@ def fields_of(cls: Any) -> list[Field] | None:
             if f.init
         ]
     if dataclasses.is_dataclass(cls):
-        hints, missing = hints_of(cls), dataclasses.MISSING
+        hints = hints_of(cls)
         return [
-            Field(f.name, hints[f.name], f.default is missing and f.default_factory is missing, f.default)
+            _dataclass_field(f, hints[f.name])
             for f in cls.__dataclass_fields__.values()  # With InitVars, unlike `dataclasses.fields`.
             if f.init and typing.ClassVar not in (hints[f.name], get_origin(hints[f.name]))
         ]
@@ -60,8 +61,22 @@ def fields_of(cls: Any) -> list[Field] | None:
             for name, hint in hints_of(cls).items()
         ]
     if hasattr(cls, "_field_defaults"):
-        return [Field(name, hint, name not in cls._field_defaults) for name, hint in hints_of(cls).items()]
+        hints = hints_of(cls)
+        return [Field(name, hints.get(name, Any), name not in cls._field_defaults) for name in cls._fields]
     return None
+
+
+def _dataclass_field(field: "dataclasses.Field[Any]", hint: Any) -> Field:
+    if type(field.default).__name__ == "FieldInfo":  # Left out, the field would be this object.
+        return Field(field.name, Annotated[hint, field.default], required=True)
+    is_required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+    return Field(field.name, hint, is_required, field.default)
+
+
+def _bound_in(generic: Any) -> dict[Any, Any]:
+    """What each type variable stands for in a hint such as `Page[Order]`."""
+    variables = getattr(get_origin(generic), "__parameters__", ())
+    return dict(zip(variables, get_args(generic), strict=False))
 
 
 def _substituted(hint: Any, bound: Mapping[Any, Any]) -> Any:
@@ -74,12 +89,25 @@ def hints_of(owner: Any) -> dict[str, Any]:
     """The resolved type hints of a function or a class."""
     try:
         own = {owner.__name__: owner} if isinstance(owner, type) else None
-        return typing.get_type_hints(owner, localns=own, include_extras=True)
+        hints = typing.get_type_hints(owner, localns=own, include_extras=True)
     except NameError as error:
         raise ConfigError(
             f"cannot resolve the type hints of {getattr(owner, '__name__', owner)}: {error}. "  # pyright: ignore
             "Define or import that name at the top level of its module"
         ) from None
+    return _as_inherited(owner, hints) if isinstance(owner, type) else hints
+
+
+def _as_inherited(cls: type, hints: dict[str, Any]) -> dict[str, Any]:
+    """`hints`, with what the class gives its generic bases, as in `class Orders(Page[Order])`."""
+    generic = {name for name, hint in hints.items() if _substituted(hint, {}) is not hint}
+    if not generic:
+        return hints
+    for base in reversed(vars(cls).get("__orig_bases__", cls.__bases__)):
+        origin = get_origin(base) or base
+        inherited = hints_of(origin) if isinstance(origin, type) else {}
+        hints |= {name: _substituted(inherited[name], _bound_in(base)) for name in generic & inherited.keys()}
+    return hints
 
 
 def unwrap(hint: Any) -> tuple[Any, list[Any]]:
@@ -116,8 +144,12 @@ def is_union(kind: Any) -> bool:
 
 
 def is_pydantic(kind: Any) -> bool:
-    """Whether a class is a pydantic model or dataclass, which validates itself."""
-    return hasattr(kind, "model_json_schema") or hasattr(kind, "__pydantic_validator__")
+    """Whether pydantic validates a class: a model, one of its dataclasses, or a type such as `HttpUrl`."""
+    if hasattr(kind, "model_json_schema") or hasattr(kind, "__pydantic_validator__"):
+        return True
+    if not hasattr(kind, "__get_pydantic_core_schema__") or get_origin(kind) is Annotated:
+        return False
+    return not isinstance(kind, enum.EnumMeta) and fields_of(kind) is None
 
 
 def reads_other_values(kind: Any) -> bool:

@@ -4,9 +4,10 @@ Invariant: a note that is a check is enforced on the built value, or refused whe
 schema repeats what it can, so that the model knows beforehand.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, Literal, NamedTuple, cast, get_args, get_origin
 
 from .._base import ConfigError, InvalidValue, Object
 from ._constraints import CONSTRAINTS, applies, keywords
@@ -57,13 +58,19 @@ def checks_in(notes: Iterable[Any]) -> list[Check]:
 
 
 def _checks_of(note: Any) -> Iterator[Check]:
-    name = type(note).__name__
+    is_class = inspect.isclass(cast("object", note))
+    name: str = note.__name__ if is_class else type(note).__name__
     families = {base.__name__ for base in type(note).__mro__}
-    if isinstance(note, (str, type)):
+    needs_pydantic = hasattr(note, "__get_pydantic_core_schema__") and not _NO_CHECK.fullmatch(name)
+    if is_class and needs_pydantic and note.__module__.startswith("pydantic."):
+        yield Check("pydantic", note)  # As in Annotated[datetime, AwareDatetime].
+    if is_class or isinstance(note, str):
         return
     if isinstance(note, (re.Pattern, range)):
         raise _unenforceable(note)
     if "FieldInfo" in families:
+        if not hasattr(note, "metadata"):
+            raise ConfigError("pydantic 1's Field cannot be enforced; use pydantic 2's")
         yield from checks_in(note.metadata)
     elif validators := families.intersection(_VALIDATORS):
         yield Check(validators.pop(), note)
@@ -71,11 +78,13 @@ def _checks_of(note: Any) -> Iterator[Check]:
         yield Check("predicate", note.func)
     elif settings := list(_settings_of(note)):
         yield from settings
+        if needs_pydantic:  # It may demand more, as `UrlConstraints` does.
+            yield Check("pydantic", note)
     elif hasattr(note, "__is_annotated_types_grouped_metadata__"):
         yield from checks_in(note)
     elif _NO_CHECK.fullmatch(name):
         return
-    elif hasattr(note, "__get_pydantic_core_schema__"):
+    elif needs_pydantic:
         yield Check("pydantic", note)
     elif callable(note) or "BaseMetadata" in families:
         raise _unenforceable(note)

@@ -1,12 +1,13 @@
 """What only pydantic can say about its classes and validators. Imported once one of those is seen."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from .._base import ConfigError, Object
+from .._base import ConfigError, Json, Object, dumps
 from ._documents import DECIMAL, RAW
 from ._hints import reads_other_values
 
@@ -52,9 +53,25 @@ class _Marker(GenerateJsonSchema):
 
 
 def marked_schema(cls: Any, ref_template: str) -> Object:
-    """The schema of a pydantic model or dataclass."""
-    write = getattr(cls, "model_json_schema", None) or pydantic.TypeAdapter[Any](cls).json_schema
-    return write(ref_template=ref_template, schema_generator=_Marker)
+    """The schema of a class that pydantic validates. Raises `ConfigError` if it has none."""
+    try:
+        write = getattr(cls, "model_json_schema", None) or _adapter_of(cls).json_schema
+        return write(ref_template=ref_template, schema_generator=_Marker)
+    except (pydantic.PydanticUserError, ImportError) as error:
+        raise ConfigError(
+            f"pydantic has no schema for {cls.__name__}: {str(error).splitlines()[0]}"
+        ) from None
+
+
+def from_json(value: Json, cls: Any) -> Any:
+    """`value` as an instance of a class that pydantic validates."""
+    validate = getattr(cls, "model_validate_json", None) or _adapter_of(cls).validate_json
+    return validate(dumps(value))
+
+
+@functools.lru_cache(maxsize=256)
+def _adapter_of(cls: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(cls)
 
 
 def around(validator: Any, inner: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -64,11 +81,13 @@ def around(validator: Any, inner: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def after(kind: Any, note: Any) -> Callable[[Any], Any]:
     """Any other note of pydantic's, as a check on a value that is already a `kind`."""
-    return _adapter(Annotated[kind, note])
+    validate = _adapter(Annotated[kind, note])
+    # pydantic takes a URL that it has built without another look.
+    return lambda value: validate(str(value) if isinstance(value, pydantic.AnyUrl) else value)
 
 
 def _adapter(hint: Any) -> Callable[[Any], Any]:
     try:
         return pydantic.TypeAdapter[Any](hint).validate_python
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, ImportError) as error:
         raise ConfigError(f"pydantic cannot enforce this check: {str(error).splitlines()[0]}") from None

@@ -30,6 +30,7 @@ TEXTUAL: dict[Any, Object] = {
     decimal.Decimal: {"type": ["number", "string"], DECIMAL: True},
     pathlib.Path: {"type": "string"},
 }
+MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 _ARRAYS = (list, set, frozenset, abc.Sequence, abc.MutableSequence, abc.Set, abc.MutableSet)
 
 
@@ -103,7 +104,7 @@ class _Writer:
             return {"type": "array", "prefixItems": items, "items": {}, "minItems": size, "maxItems": size}
         if origin is tuple or origin in _ARRAYS:
             return {"type": "array", "items": self.schema(arguments[0]) if arguments else {}}
-        if origin in (dict, abc.Mapping, abc.MutableMapping):
+        if origin in MAPPINGS:
             return self._mapping(*arguments)
         if isinstance(kind, enum.EnumMeta):
             schema = _choice(list[Any](kind))

@@ -38,7 +38,9 @@ def innermost(function: Any) -> Any:
     """The function that holds the hints and the docstring of a partial or a callable object."""
     while isinstance(function, functools.partial):
         function = function.func  # pyright: ignore
-    return function if inspect.isroutine(function) or inspect.isclass(function) else function.__call__
+    speaks_for_itself = inspect.isroutine(function) or inspect.isclass(function)
+    is_wrapper = hasattr(function, "__wrapped__") and hasattr(function, "__name__")
+    return function if speaks_for_itself or is_wrapper else function.__call__
 
 
 def context_parameter(function: Callable[..., Any]) -> str | None:
@@ -59,7 +61,7 @@ def _is_context(hint: Any) -> bool:
 def read_signature(name: str, function: Callable[..., Any]) -> tuple[str, Object, dict[str, Any]]:
     """A function's description, the marked schema of its parameters, and their types by name."""
     inner = innermost(function)
-    description, notes = _read_docstring(inspect.getdoc(inner) or "")
+    description, notes = _read_docstring(_docstring_of(inner))
     hints, context = hints_of(inner), context_parameter(function)
     # What a partial has bound is the program's choice, and not the model's to override.
     bound: Mapping[str, Any] = getattr(function, "keywords", {})
@@ -80,6 +82,14 @@ def read_signature(name: str, function: Callable[..., Any]) -> tuple[str, Object
         return description, schema_of_fields(fields), {field.name: field.type for field in fields}
     except ConfigError as error:
         raise ConfigError(f"{name}(), parameter {error}") from None
+
+
+def _docstring_of(function: Any) -> str:
+    """A callable object whose `__call__` has no docstring is described by its class's."""
+    text = inspect.getdoc(function) or ""
+    if inspect.ismethod(function) and function.__name__ == "__call__" and text in ("", type.__call__.__doc__):
+        return inspect.cleandoc(type(function.__self__).__doc__ or "")
+    return text
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:

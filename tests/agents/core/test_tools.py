@@ -267,3 +267,33 @@ async def test_an_asyncio_tools_failure_is_a_result_and_its_loop_lives_on(error)
     assert "timed out" not in (failed := (await results(fail, really=True))[0])
     assert failed.startswith("Error: ")
     assert await results(fail, really=False) == ["fine"]
+
+
+def test_a_callable_object_is_described_by_its_class_or_by_what_it_wraps():
+    class Search:
+        """Search the catalogue."""
+
+        def __call__(self, query: str): ...
+
+    class Counted:
+        def __init__(self, function):
+            functools.update_wrapper(self, function)
+
+        def __call__(self, *args, **kwargs): ...
+
+    @Counted
+    def find(query: str):
+        """Find one."""
+
+    assert tool(Search()).description == "Search the catalogue."
+    made = tool(find)
+    assert (made.name, made.description, made.parameters["required"]) == ("find", "Find one.", ["query"])
+
+
+def test_a_reference_in_a_draft_7_tuple_is_kept():
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "properties": {"pair": {"type": "array", "items": [{"$ref": "#/definitions/count"}]}},
+        "definitions": {"count": {"type": "integer"}},
+    }
+    assert Tool("take", "", dict, schema).parameters["properties"]["pair"]["items"] == [{"type": "integer"}]

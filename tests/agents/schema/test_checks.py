@@ -1,5 +1,6 @@
 """Checks in `Annotated`, users' validators, and the digits of a `Decimal`: in arguments and in answers."""
 
+import collections
 import dataclasses
 import datetime as dt
 import enum
@@ -7,7 +8,7 @@ import json
 import re
 import uuid
 from decimal import Decimal
-from typing import Annotated, Any, Literal, NewType, TypedDict
+from typing import Annotated, Any, Generic, Literal, NewType, TypedDict, TypeVar
 
 import annotated_types as at
 import attrs
@@ -294,3 +295,71 @@ async def test_a_decimal_that_came_already_rounded_is_asked_for_as_a_string(numb
     assert "send it as a string" in (await as_argument(Decimal, number, parsed=True)).why
     assert "send it as a string" in (await as_argument(list[Decimal], f'"[{number}]"')).why
     assert await as_argument(Any, number, parsed=True) == float(number)
+
+
+class Colour(enum.IntEnum):
+    RED = 1
+
+
+Item = TypeVar("Item")
+
+
+@dataclasses.dataclass
+class Page(Generic[Item]):
+    items: list[Item]
+
+
+class Lines(Page[Line]):
+    pass
+
+
+class Keyed(TypedDict, Generic[Item]):
+    item: Item
+
+
+class KeyedLine(Keyed[Line]):
+    pass
+
+
+@dataclasses.dataclass
+class Stock:
+    count: int = Field(default=1, gt=0)
+
+
+Point = collections.namedtuple("Point", "x y")
+NOON = dt.datetime(2030, 1, 31, 12, tzinfo=dt.UTC)
+URL = "https://example.com/a"
+SECURE = pydantic.UrlConstraints(max_length=50, allowed_schemes=["https"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "built", "bad"),
+    [
+        (pydantic.HttpUrl, f'"{URL}"', pydantic.HttpUrl(URL), '"ftp://example.com"'),
+        (list[pydantic.HttpUrl | None], f'["{URL}", null]', [pydantic.HttpUrl(URL), None], '["a"]'),
+        (Annotated[pydantic.HttpUrl, "A page."], f'"{URL}"', pydantic.HttpUrl(URL), '"a"'),
+        (Annotated[pydantic.HttpUrl, SECURE], f'"{URL}"', pydantic.HttpUrl(URL), '"http://example.com"'),
+        (pydantic.AwareDatetime, '"2030-01-31T12:00Z"', NOON, '"2030-01-31T12:00"'),
+        (Annotated[dt.datetime, pydantic.AwareDatetime], '"2030-01-31T12:00Z"', NOON, '"2030-01-31T12:00"'),
+        (dict[bool, int], '{"false": 0, "true": 1}', {False: 0, True: 1}, '{"no": 0}'),
+        (dict[Colour, Line], '{"1": {"price": 2}}', {Colour.RED: Line(Decimal(2))}, '{"2": {"price": 2}}'),
+        (dict[Fives, int], '{"5": 1}', {5: 1}, '{"7": 1}'),
+        (Lines, '{"items": [{"price": 2}]}', Lines([Line(Decimal(2))]), '{"items": [{"price": -2}]}'),
+        (KeyedLine, '{"item": {"price": 2}}', {"item": Line(Decimal(2))}, '{"item": 2}'),
+        (Stock, '{"count": 2}', Stock(2), '{"count": -2}'),
+        (Stock, '{"count": 2}', Stock(2), "{}"),
+        (Point, '{"x": 1, "y": 2}', Point(1, 2), '{"x": 1}'),
+        (int, "9007199254740993", 9007199254740993, "9007199254740993.0"),
+    ],
+)
+async def test_a_value_arrives_as_its_type_or_not_at_all(read, kind, good, built, bad):
+    assert await read(kind, good) == built
+    assert isinstance(await read(kind, bad), Refused)
+
+
+def test_a_pydantic_class_with_no_schema_is_a_config_error():
+    class Job(pydantic.BaseModel, arbitrary_types_allowed=True):
+        pool: range
+
+    with pytest.raises(ConfigError, match="parameter x: pydantic has no schema for Job"):
+        taking(Job)
