@@ -11,7 +11,7 @@ Invariants:
 import inspect
 import io
 import re
-from collections import deque
+from collections import UserString, deque
 from collections.abc import AsyncIterable, Iterable, Iterator, MappingView, Sequence, Set
 from typing import Any, NamedTuple, cast
 
@@ -28,6 +28,8 @@ MAX_LAZY_CHARACTERS = 1_000_000
 _ITEM_COST = 10  # So that an endless run of tiny items ends soon too.
 _CUT_OFF = "[truncated: the rest was not read]"
 _BYTES = (bytes, bytearray, memoryview)
+_STANDS_APART = frozenset((Attachment, Wait))
+_ATTACHMENT_FIELDS = {"data", "media_type", "name", "url"}
 _CONTROL = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 _LAZY_REPR = re.compile(
     r"<(?:\w*(?:generator|coroutine|iterator)|map|filter|zip|enumerate|reversed|itertools\.\w+) object "
@@ -88,16 +90,25 @@ def content_of(value: Any, *, may_block: bool) -> Content | Wait:
     is_lazy = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
     whole: Any = reader.items(cast("Iterator[object]", value)) if is_lazy else cast("object", value)
     parts = cast("Sequence[object]", whole) if isinstance(whole, (list, tuple)) else ()
-    if Attachment not in map(type, parts):
-        return Content(reader.text(cast("object", whole)))
-    texts = [reader.text(part) for part in parts if not isinstance(part, Attachment)]
-    return Content("\n".join(texts), tuple(part for part in parts if isinstance(part, Attachment)))
+    if _STANDS_APART.isdisjoint(map(type, parts)):
+        return Content(reader.text(cast("object", whole)), reader.attachments)
+    texts: list[str] = []
+    for part in parts:
+        if isinstance(part, Wait):
+            raise ToolError("the tool's result holds a Wait, so nothing waits; the tool must return it alone")
+        if isinstance(part, Attachment):
+            reader.attachments += (part,)
+        else:
+            texts.append(reader.text(part))
+    return Content("\n".join(texts), reader.attachments)
 
 
 class _Reader:
     """Reads one result, whose lazy parts share one limit."""
 
     def __init__(self, may_block: bool) -> None:
+        self.attachments: tuple[Attachment, ...] = ()
+        """Those met so far, in order."""
         self._may_block = may_block
         self._room = MAX_LAZY_CHARACTERS
         self._failure: Exception | None = None
@@ -118,7 +129,7 @@ class _Reader:
         if isinstance(tree, str) and self._has_opaque_part:
             return tree
         if msgspec.to_builtins(tree) != tree:  # Only bytes change, and this is quicker than a search.
-            tree = _without_bytes(tree)
+            tree = self._without_bytes(tree)
         return dumps(tree).decode()
 
     def items(self, source: Iterable[object]) -> list[object]:
@@ -145,6 +156,12 @@ class _Reader:
     def _unknown(self, value: Any) -> Json:
         """A value that msgspec does not know, as one that it does."""
         _refuse_unfinished(value)
+        if isinstance(value, (str, UserString)):  # Subclasses, such as a parser's text nodes.
+            return str.__str__(str(value))
+        if isinstance(value, (int, float)):
+            return int(value) if isinstance(value, int) else float(value)
+        if hasattr(value, "keys") and (isinstance(value, Sequence) or hasattr(value, "tolist")):
+            return _labelled(value)
         if hasattr(value, "model_dump"):  # As JSON, pydantic would read an endless iterator to its end.
             fields = value.model_dump()
             if _needs_reading(fields):
@@ -158,6 +175,19 @@ class _Reader:
             return self.items(value)
         self._has_opaque_part = True
         return self._file(value) if isinstance(value, io.IOBase) else _str_of(value)
+
+    def _without_bytes(self, tree: Json) -> Json:
+        """`tree`, with text for its bytes. Each attachment, which msgspec has taken apart, is set aside."""
+        if isinstance(tree, _BYTES):
+            return _text_of_bytes(bytes(tree))  # pyright: ignore[reportUnknownArgumentType]
+        if type(tree) in (list, tuple):
+            return [self._without_bytes(item) for item in tree]
+        if not is_object(tree):
+            return tree
+        if tree.keys() == _ATTACHMENT_FIELDS and isinstance(tree["data"], bytes):
+            self.attachments += (Attachment(**tree),)
+            return note_on(self.attachments[-1])
+        return {key: self._without_bytes(item) for key, item in tree.items()}
 
     def _file(self, file: Any) -> str:
         if not self._may_block:
@@ -214,14 +244,19 @@ def _str_of(value: object) -> str:
     return text
 
 
-def _without_bytes(tree: Json) -> Json:
-    if isinstance(tree, _BYTES):
-        return _text_of_bytes(bytes(tree))  # pyright: ignore[reportUnknownArgumentType]
-    if is_object(tree):
-        return {key: _without_bytes(item) for key, item in tree.items()}
-    if type(tree) in (list, tuple):
-        return [_without_bytes(item) for item in tree]
-    return tree
+def _labelled(row: Any) -> Json:
+    """A database's row or a pandas series with its labels, unless they only count its items."""
+    labels = list(map(str, row.keys()))
+    items: list[object] = row.tolist() if hasattr(row, "tolist") else list(row)
+    if labels == list(map(str, range(len(labels)))):
+        return items
+    pairs = list(zip(labels, items, strict=True))
+    return dict(pairs) if len(set(labels)) == len(labels) else pairs
+
+
+def note_on(attachment: Attachment) -> str:
+    """What stands for an attachment in a result's text."""
+    return f"[attachment: {attachment.name or attachment.media_type}]"
 
 
 def _text_of_bytes(data: bytes) -> str:

@@ -37,7 +37,7 @@ from .._schema import (
     shown,
 )
 from ._messages import Encodable, Message, ToolCall
-from ._results import Content, WouldBlock, arrived, content_of, is_pending
+from ._results import Content, WouldBlock, arrived, content_of, is_pending, note_on
 from ._wait import Wait
 
 Loop = Literal["trio", "asyncio"]
@@ -111,7 +111,7 @@ class Tool(Encodable):
         content = await self._attempt(arguments, context, timeout)
         if isinstance(content, Wait):
             raise needs_supervisor(self)
-        notes = [f"[attachment: {each.name or each.media_type}]" for each in content.attachments]
+        notes = [note for note in map(note_on, content.attachments) if note not in content.text]
         return "\n".join(filter(None, [content.text, *notes]))
 
     async def _attempt(

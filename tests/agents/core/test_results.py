@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import io
@@ -131,6 +132,7 @@ async def test_a_cursor_is_read_in_the_thread_that_made_it():
         (lambda: [stream()], "must await it"),
         (lambda: concurrent.futures.Future(), "must await it"),
         (lambda: fetch, "never called"),
+        (lambda: ["Sent.", Wait("paid")], "return it alone"),
         (lambda: [functools.partial(print)], "never called"),
         (lambda: types.SimpleNamespace(rows=iter([1])), "lazy"),
         (lambda: {(1, 2): broken()}, "lazy"),
@@ -185,6 +187,31 @@ async def test_attachments_come_with_the_result(result_of):
     assert (result.content, result.attachments) == ('Sales:\n{"total":3}', (IMAGE, IMAGE))
     invoked = await tool(lambda: ["Sales:", IMAGE], name="chart").invoke({}, ToolContext())
     assert invoked == "Sales:\n[attachment: chart.png]"
+
+
+async def test_an_attachment_deep_in_a_result_is_shown_and_named_in_its_place(result_of):
+    link = Attachment.from_url("https://example.com/a.png?signature=1")
+    result = await result_of(lambda: {"chart": Box(IMAGE), "links": [link]})
+    assert json.loads(result.content) == {
+        "chart": {"inside": "[attachment: chart.png]"},
+        "links": ["[attachment: a.png]"],
+    }
+    assert result.attachments == (IMAGE, link)
+
+
+async def test_a_subclass_of_a_scalar_is_that_scalar(result_of):
+    values = [type("Sub", (type(value),), {})(value) for value in ("text", 3, 1.5)]
+    result = await result_of(lambda: [*values, collections.UserString("more")])
+    assert result.content == '["text",3,1.5,"more"]'
+
+
+async def test_rows_and_series_keep_their_labels(result_of):
+    pandas = pytest.importorskip("pandas")
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        rows = [database.execute(query).fetchone() for query in ("select 1 id, 2 n", "select 1 id, 2 id")]
+    result = await result_of(lambda: [*rows, pandas.Series([*"aab"]).value_counts(), pandas.Series([7])])
+    assert json.loads(result.content) == [{"id": 1, "n": 2}, [["id", 1], ["id", 2]], {"a": 2, "b": 1}, [7]]
 
 
 async def test_a_wait_needs_a_supervisor(result_of):
