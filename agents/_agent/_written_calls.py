@@ -46,14 +46,14 @@ def tool_called_in(text: str, tools: Mapping[str, Tool], schema: Object | None) 
     if not _QUOTED.fullmatch(text.strip()) and _json(text) is None:
         text = _QUOTED.sub("", text)  # Code within a sentence is talked about, and not meant.
     if _json(text) is None:
-        name = _in_markup(text, tools) or _in_python(text, tools)
+        name = _in_markup(text, tools) or _in_python(text, tools) or _before_arguments(text, tools)
         if name:
             return name
     if schema is not None and _asks_for_a_call(schema):
         return None
     for start, end in bracketed(text):
         part = text[start:end]
-        name = _in_json(_json(part), tools, is_typed=schema is not None)
+        name = _in_json(_json(part) or _literal(part), tools, is_typed=schema is not None)
         if name is None and _json(part) is None and (broken := _NAMED_IN_BROKEN_JSON.match(part)):
             name = broken[1]
         if name in tools:
@@ -66,6 +66,28 @@ def _json(text: str) -> Json:
         return loads(text)
     except ValueError:
         return None
+
+
+def _literal(text: str) -> Json:
+    """The value that `text` is in Python's syntax, if any."""
+    try:
+        return ast.literal_eval(text) if len(text) <= _MAX_PYTHON else None
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return None
+
+
+def _before_arguments(text: str, tools: Mapping[str, Tool]) -> str | None:
+    """A reply that ends as `add{"a": 1}` does, which is what is left once a server drops special tokens."""
+    for start, end in bracketed(text):
+        words = text[max(start - 100, 0) : start].rstrip().rpartition("\n")[2].strip()
+        if words in tools and not text[end:].strip() and _are_arguments(_json(text[start:end]), tools[words]):
+            return words
+    return None
+
+
+def _are_arguments(value: Json, tool: Tool) -> bool:
+    required = set(tool.parameters.get("required", ()))
+    return is_object(value) and required <= value.keys() <= tool.parameters["properties"].keys()
 
 
 def _in_markup(text: str, tools: Mapping[str, Tool]) -> str | None:
@@ -126,6 +148,10 @@ def _in_json(value: Json, tools: Mapping[str, Tool], *, is_typed: bool, depth: i
 
 
 def _named_tool(value: Object, tools: Mapping[str, Tool], *, is_typed: bool) -> str | None:
+    if len(value) == 1 and not is_typed:  # As in {"add": {"a": 1}}.
+        [(key, arguments)] = value.items()
+        if key in tools and arguments and _are_arguments(arguments, tools[key]):
+            return key
     if value.keys() - _NAME_KEYS - _ARGUMENT_KEYS - _SIDE_KEYS:
         return None
     for key in _NAME_KEYS.intersection(value):

@@ -71,6 +71,9 @@ BAR, LOW = "\uff5c", "\u2581"
         '[add(a=1, b=2), search(query="owls")]',
         "Sure.\n[add(a=1, b=2)]",
         "charge()",
+        'add{"a": 1, "b": 2}',
+        'Let me see.\nsearch\n{"query": "owls"}',
+        "{'args': {'a': 1, 'b': 2}, 'name': 'add'}",
         "<add>\n<a>1</a>\n<b>2</b>\n</add>",
         f'{{"tool_calls": [{{"id": "1", "type": "function", "function": {CALL}}}]}}',
         '{"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1, "b": 2}}',
@@ -91,6 +94,8 @@ async def test_a_call_written_as_text_is_never_the_answer(text, output_type):
         '{"name": "Ada", "arguments": {"for": 1}}',
         '{"name": "add", "age": 3}',
         '{"name": "add"}',
+        '{"search": {"hits": 3}}',
+        'search\n{"hits": 3}',
         '{"name": "add", "description": "Adds.", "parameters": {"type": "object"}}',
         '{"action": "search", "confidence": 0.9}',
         '{"note": "<tool_call>add"}',
@@ -106,6 +111,12 @@ async def test_a_call_written_as_text_is_never_the_answer(text, output_type):
 async def test_other_text_stays_an_answer(text):
     reply = await reply_to(text)
     assert (reply.stop_reason, reply.output) == ("stop", text)
+
+
+async def test_a_tools_name_over_its_arguments_is_a_call_unless_the_answer_is_typed():
+    text = '{"add": {"a": 1, "b": 2}}'
+    assert (await reply_to(text)).stop_reason == "malformed"
+    assert (await reply_to(text, output_type=dict)).stop_reason == "stop"
 
 
 async def test_an_answer_whose_type_is_shaped_like_a_call_stays_an_answer():
