@@ -33,6 +33,7 @@ from ._protocols import (
     name_of,
     pieces_of,
     portable,
+    stop_reason_in,
     with_distinct_ids,
     with_results_shown,
 )
@@ -50,11 +51,6 @@ _KINDS = {
     "ConnectError": "unreachable",
     "Connection": "transient",
     "TransportError": "transient",
-}
-_STOP_REASONS = {
-    "length": ("length", "max_tokens", "max_output_tokens", "context_window_exceeded"),
-    "refusal": ("refusal", "content_filter", "safety", "guardrail"),
-    "pause": ("pause_turn",),
 }
 
 
@@ -266,9 +262,8 @@ def _thinking(said: Any) -> str:
 
 def _stop_reason(said: Any) -> str:
     keys = ("finish_reason", "stop_reason", "stopReason", "done_reason", "incomplete_details")
-    given = " ".join(str(said.response_metadata.get(key)) for key in keys).lower()
-    found = (reason for reason, words in _STOP_REASONS.items() if any(word in given for word in words))
-    return "refusal" if said.additional_kwargs.get("refusal") else next(found, "stop")
+    given = " ".join(str(said.response_metadata.get(key)) for key in keys)
+    return "refusal" if said.additional_kwargs.get("refusal") else stop_reason_in(given) or "stop"
 
 
 def _chunks(piece: Any) -> Iterator[Chunk]:

@@ -13,7 +13,7 @@ from ._ollama import Ollama
 from ._rate_headers import allowances
 from ._responses import Responses
 from ._schemas import portable
-from ._wire import DONE, MISSHAPEN, ROOMY_CAP, Reader, Vendor, bearer, merged
+from ._wire import DONE, MISSHAPEN, ROOMY_CAP, Reader, Vendor, bearer, merged, stop_reason_in
 
 __all__ = [
     "DONE",
@@ -44,6 +44,7 @@ __all__ = [
     "pieces_of",
     "portable",
     "reply_of",
+    "stop_reason_in",
     "take_whole",
     "unreadable",
     "with_distinct_ids",

@@ -23,14 +23,8 @@ from ._framing import ServerSentEvents
 from ._history import replayed
 from ._media import PDF, media_of, spliced, text_of
 from ._schemas import is_strict, portable
-from ._wire import ROOMY_CAP, Vendor, bearer, count, forcing_reminder
+from ._wire import ROOMY_CAP, Vendor, bearer, count, forcing_reminder, stop_reason_in
 
-_STOP_REASONS = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "pause_turn": "pause",
-    "refusal": "refusal",
-}
 _BUDGETS = {"low": 2048, "medium": 10_000, "high": 16_384}
 _LEAST_BUDGET = 1024
 _BLANK = "(empty)"  # Blank text is refused.
@@ -261,7 +255,7 @@ class _Reader:
             for block in blocks
             if block["type"] == "tool_use"
         ]
-        stop = _STOP_REASONS.get(self._stop, "tool_calls" if calls else "stop")
+        stop = stop_reason_in(self._stop) or ("tool_calls" if calls else "stop")
         content, thinking = self._draft.finish()
         message = Message(
             "assistant", content, tool_calls=calls, thinking=thinking, state=self._state(blocks, stop)

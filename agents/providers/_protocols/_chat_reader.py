@@ -6,14 +6,8 @@ from ..._base import Json, Object, ProviderError, dumps, is_array
 from ..._core import NO_USAGE, Message, Reply, ToolCall, Usage, VendorState
 from ._draft import Draft
 from ._failures import body_error
-from ._wire import DONE, Vendor, count
+from ._wire import DONE, Vendor, count, stop_reason_in
 
-_STOP_REASONS = {
-    "length": "length",
-    "model_length": "length",
-    "max_tokens": "length",
-    "content_filter": "refusal",
-}
 _FAILED = (
     "error",
     "insufficient_system_resource",
@@ -81,10 +75,10 @@ class ChatReader:
         if delta := choice.get(part):
             self._delta(delta, whole=part == "message")
         if finish := choice.get("finish_reason"):
-            reason = finish.partition(":")[0]  # Gemini adds a detail.
+            reason = finish.partition(":")[0].lower()  # Gemini adds a detail.
             if reason in _FAILED:
                 raise ProviderError(f"the reply ended with {finish!r}", retryable=True)
-            self._stop = _STOP_REASONS.get(reason, self._stop)
+            self._stop = stop_reason_in(reason) or self._stop
             self.complete = True
 
     def _delta(self, delta: Json, *, whole: bool) -> None:
@@ -184,7 +178,12 @@ def _opens(call: _Call, id: str, index: Json, name: str, arguments: Json) -> boo
     if id and call.id and id != call.id:
         return bool(name or not arguments)
     ended = call.arguments and call.arguments[-1].rstrip().endswith("}")
-    return index is None and bool(name and call.name and (ended or not id))
+    if index is None:
+        return bool(name and call.name and (ended or not id))
+    if not (name and call.name and ended):
+        return False
+    starts_anew = str(arguments).startswith("{") and arguments != "".join(call.arguments)
+    return name != call.name or (starts_anew and not call.id)
 
 
 def _usage(usage: Json) -> Usage:

@@ -37,10 +37,12 @@ _FINAL = "invalid[_-]|permission_error|not_found|content_filter|_policy|unsuppor
 # No two vendors word an overflow alike. Each says that something the model reads is too much.
 _READ = (
     r"\b(context|prompt|inputs?|conversation|history|sequence|messages|model len(gth)?|n ctx"
-    r"|(total|request(ed)?) tokens?|token (count|limit)|model (supports|accepts|takes|allows))\b"
+    r"|(total|request(ed)?) tokens?|request has \d+ tokens|token (count|limit)"
+    r"|model (supports|accepts|takes|allows))\b"
 )
 _TOO_MUCH = (
-    r"\btoo (long|large|big|many|much)|\bexceed|\b(longer|larger|greater|bigger|more) than|\boverflow"
+    r"\btoo (long|large|big|many|much)|\bexceed|\boverflow|\bbut the (limit|maximum) is"
+    r"|\b(longer|larger|greater|bigger|more) than (?!(one|zero|0|1)\b)"
     r"|\b(not|n't|cannot) fit|\b(over|above|beyond) (the|its|this)|\bmust be (<|less|at most|no more)"
     r"|\b(less|fewer) than \d+ tokens|\b(at most|up to|a maximum of) \d+ tokens"
 )
@@ -49,16 +51,17 @@ _PLAIN_OVERFLOW = (
     r"|max(imum|\.)? (context|prompt|input|sequence) (length|size|window)"
     r"|reduce the (length|size) of|request too large|too many (total |input |prompt )?(text )?(tokens|bytes)"
     r"|context (length|window|size) (is only|is full|limit|reached)|maximum number of tokens allowed"
+    r"|exceeds? (the |this )?(model's )?context (length|window|size)"
     r"|range of input length|max message tokens|request body (is )?too large|tokens must be at least 1, got -"
 )
 # Things that can be too long or too many, which a shorter conversation would not mend.
 _NOT_THE_CONVERSATION = (
     r"\b(tools?|functions?|schema|enum|stop|temperature|top [pk]|metadata|name|id|description|url"
-    r"|image|pixels|dimensions?|system message|deadline)\b"
+    r"|image|pixels|dimensions?|system message|deadline|cache key|safety|flagged)\b"
 )
 
 _WAIT = re.compile(
-    r"(?:(?:try again|retry) (?:in|after)|retry_?delay\W+) ?"
+    r"(?:(?:try again|retry) (?:in|after)|wait(?: for)?|retry_?delay\W+) ?"
     r"((?:\d{1,9}(?:\.\d{1,12})? ?(?:ms|milliseconds?|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?)"
     r"(?![a-z]) ?){1,4})"
 )

@@ -25,6 +25,14 @@ PLAIN_CAP = 4096
 ROOMY_CAP = 32_000
 """Thinking counts against the cap, and can spend `PLAIN_CAP` before the answer starts."""
 
+_STOP_REASONS = {
+    "length": re.compile("length|max_(output_)?tokens|context_window_exceeded"),
+    "refusal": re.compile(
+        "refusal|content_filter|safety|guardrail|sensitive|recitation|prohibited_content|blocklist|spii"
+    ),
+    "pause": re.compile("pause_turn"),
+}
+
 
 class Reader(Protocol):
     """Reads one reply into a `Draft`.
@@ -205,6 +213,16 @@ def merged(body: Object, extra: Mapping[str, Any]) -> Object:
             both = is_object(value) and is_object(body.get(key))
             body[key] = merged(dict(body[key]), value) if both else value
     return body
+
+
+def stop_reason_in(words: object) -> str | None:
+    """`length`, `refusal` or `pause`, if that is what a vendor's reason for stopping means.
+
+    Gateways pass on the words of the vendor behind them, so every protocol must know them all.
+    """
+    if words in ("stop", "tool_calls", "end_turn", "tool_use", None):
+        return None
+    return next((reason for reason, known in _STOP_REASONS.items() if known.search(str(words).lower())), None)
 
 
 def count(value: Json) -> int:

@@ -323,3 +323,28 @@ async def test_ollama_gets_named_results_in_call_order_and_may_not_drop_history(
     assert sent["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"a": 1}
     assert sent["options"] == {"temperature": 0, "num_predict": 4096, "num_ctx": 9}
     assert (sent["truncate"], sent["shift"], sent["stream"]) == (False, False, False)
+
+
+@pytest.mark.parametrize(
+    ("finish", "reason"),
+    [
+        ("MAX_TOKENS", "length"),
+        ("model_context_window_exceeded", "length"),
+        ("SAFETY", "refusal"),
+        ("RECITATION", "refusal"),
+        ("sensitive", "refusal"),
+        ("refusal", "refusal"),
+        ("eos", "stop"),
+    ],
+)
+async def test_a_gateway_may_pass_on_its_vendors_reason_for_stopping(finish, reason):
+    reply, _ = await exchange("openai-chat", deltas({"content": "Half"}, finish=finish), chunks=[])
+    assert reply.stop_reason == reason
+
+
+@pytest.mark.parametrize(("id", "name"), [("", "f"), ("x", "g")])
+async def test_whole_calls_at_one_index_stay_apart_without_ids_to_tell_them_by(id, name):
+    parts = [fragment(id, "f", '{"a":1}', index=0), fragment(id, name, '{"a":2}', index=0)]
+    reply, _ = await exchange("openai-chat", deltas(*parts), chunks=[])
+    calls = [(call.name, call.arguments) for call in reply.message.tool_calls]
+    assert calls == [("f", {"a": 1}), (name, {"a": 2})]

@@ -162,6 +162,8 @@ async def test_rate_headers_become_allowances():
         "Request body too large for this model. Max size: 8000 tokens.",
         "This model supports at most 8192 tokens, you sent 9000",
         "max_tokens must be at least 1, got -300.",
+        "Your messages and tools exceed the model's context window.",
+        "This request has 9000 tokens, but the limit is 8192",
         "Prompt contains 40000 tokens, too large for model with 32768 maximum context length",
     ],
 )
@@ -183,6 +185,10 @@ async def test_an_overflow_is_known_by_its_sense(message):
         "messages: more than one system message was given",
         "max_tokens is too large: 9000. This model supports at most 4096 completion tokens.",
         "Invalid value for 'n': must be less than 10",
+        "Invalid 'prompt_cache_key': string too long. Expected a string with maximum length 64",
+        "messages: cannot have more than one system prompt",
+        "Messages must contain more than 0 items",
+        "Your prompt was flagged: its score exceeds the threshold",
     ],
 )
 async def test_other_refusals_are_no_overflow(message):
@@ -207,6 +213,7 @@ def google(quota, delay):
         (error("Rate limit reached on tokens per day (TPD). Please try again in 7m12.5s."), 432.5),
         (error("Rate limit reached on tokens per min. Please try again in 250ms."), 0.25),
         (error("Your input tokens exceeded the rate limit. Please retry after 20 seconds."), 20),
+        (error("Rate limit of 10 per 60s exceeded. Please wait 45 seconds before retrying."), 45),
         (error("Too many tokens, please wait before trying again."), None),
     ],
 )
