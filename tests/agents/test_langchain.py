@@ -1,5 +1,7 @@
 import asyncio
 import threading
+from decimal import Decimal
+from typing import Annotated, Literal
 
 import httpx
 import pytest
@@ -8,10 +10,10 @@ from langchain_core import exceptions
 from langchain_core.language_models import BaseChatModel, FakeListChatModel, FakeStreamingListLLM
 from langchain_core.messages import AIMessage, AIMessageChunk, convert_to_openai_messages
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
-from langchain_core.tools import BaseTool, ToolException
+from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, ToolException
 from langchain_core.tools import Tool as SimpleTool
 from langchain_core.tools import tool as langchain_tool
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, BeforeValidator, SecretStr
 
 from creche.agents import (
     Agent,
@@ -337,3 +339,61 @@ async def test_reasoning_reaches_a_model_that_has_an_effort_and_is_counted():
     assert (model.asked[0][1], reply.usage.reasoning_tokens) == ({"reasoning_effort": "high"}, 2)
     step = await execute_step(Agent(from_chat_model(Blocking(script=[])), reasoning="high"), "Go")
     assert "set it on the LangChain model" in str(step.error)
+
+
+async def result_of(function, arguments="{}"):
+    made = from_tool(langchain_tool(function, description="Do it."))
+    model = ScriptedModel([ToolCall.parse("1", made.name, arguments)])
+    return (await execute_step(Agent(model, tools=[made]), "Go")).conversation[-1]
+
+
+@pytest.mark.parametrize(
+    ("make", "content"),
+    [
+        (lambda: ["one", "two"], '["one","two"]'),
+        (lambda: {"rows": iter([1])}, '{"rows":[1]}'),
+        (lambda: b"\x00\xff", "[2 bytes of binary data: 00ff]"),
+        (lambda: [{"type": "text", "text": "a"}, {"type": "text", "text": "b", "id": "1"}], "a\nb"),
+        (
+            lambda: [{"type": "text", "text": "a"}, {"type": "json", "json": 1}],
+            '["a",{"type":"json","json":1}]',
+        ),
+        (lambda: [{"type": "text", "text": "a", "by": "Ada"}], '[{"type":"text","text":"a","by":"Ada"}]'),
+        (
+            lambda: [{"type": "file", "size": 3}, {"type": "image"}],
+            '[{"type":"file","size":3},{"type":"image"}]',
+        ),
+    ],
+)
+async def test_a_langchain_tools_result_is_read_as_any_tools_is(make, content):
+    def give():
+        return make()
+
+    assert (await result_of(give)).content == content
+
+
+async def test_a_langchain_tools_validators_and_decimals_get_what_the_model_wrote():
+    def pay(level: Annotated[Literal["high"], BeforeValidator(str.lower)], amount: Decimal):
+        return f"{level} {amount}"
+
+    result = await result_of(pay, '{"level": "HIGH", "amount": 12345678901234567.89}')
+    assert result.content == "high 12345678901234567.89"
+
+
+async def test_a_model_cannot_set_an_injected_argument():
+    def whoami(id: Annotated[str, InjectedToolCallId], user: Annotated[str, InjectedToolArg] = "guest"):
+        return user
+
+    assert (await result_of(whoami, '{"user": "root"}')).content == "guest"
+
+
+async def test_a_model_cannot_set_an_injected_argument_of_a_tool_class():
+    class Stamped(BaseTool):
+        name: str = "stamped"
+        description: str = "Stamp it."
+
+        def _run(self, text: str, user: Annotated[str, InjectedToolArg] = "guest"):
+            return f"{text} {user}"
+
+    agent = Agent(ScriptedModel([call("stamped", text="a", user="root")]), tools=[from_tool(Stamped())])
+    assert (await execute_step(agent, "Go")).conversation[-1].content == "a guest"
