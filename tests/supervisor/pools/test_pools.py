@@ -653,7 +653,7 @@ async def test_a_hundred_pools_leave_no_thread_or_socket_behind(tmp_path):
             async with AsyncioPool(journal="runs.db") as pool:
                 assert (await pool.run(agent, "go")).output == "done"
 
-        before = len(os.listdir("/dev/fd"))
+        before = set(os.listdir("/dev/fd"))
         for _ in range(50):
             with Pool(journal="runs.db") as pool:
                 assert pool.run(agent, "go").output == "done"
@@ -661,12 +661,15 @@ async def test_a_hundred_pools_leave_no_thread_or_socket_behind(tmp_path):
             assert "creche-pool" not in [thread.name for thread in threading.enumerate()]
         for thread in threading.enumerate()[1:]:
             thread.join(30)
-        print(threading.active_count(), len(os.listdir("/dev/fd")) - before)
+        for _ in range(100):  # A thread that has been joined may still be ending, in the C library.
+            if left := set(os.listdir("/dev/fd")) - before:
+                time.sleep(0.05)
+        print(threading.active_count(), *(os.path.realpath(f"/dev/fd/{each}") for each in left))
     """
     replies = [http(completion(None, ("c1", "look", "{}"))), http(completion("done"))] * 100
     async with serving(*replies) as server:
         ended = await trio.to_thread.run_sync(program, tmp_path, text.replace("URL", repr(server.url)))
-    assert (ended.stderr, ended.stdout, len(server.requests)) == ("", "1 0\n", 200)
+    assert (ended.stderr, ended.stdout, len(server.requests)) == ("", "1\n", 200)
 
 
 def test_only_naming_a_pool_imports_asyncio():
