@@ -61,6 +61,19 @@ async def test_a_changed_prompt_is_marked_whether_or_not_the_batch_may_go_on(des
     assert (desk.column("output")["a"], desk.column("stale")["a"]) == ("echo cow", False)
 
 
+async def test_a_new_prompt_that_a_row_has_not_read_yet_is_not_sent_twice(desk):
+    desk.write("id,prompt\na,cat\n")
+    desk.model.reply = lambda messages: ""
+    await desk.run()
+    desk.write("id,prompt\na,cow\n")
+    with open_input("in.csv") as rows:
+        async with open_batch(desk.agent, rows, "out.jsonl", rerun=True):
+            pass
+    desk.model.reply = lambda messages: str(sum("cow" in message.content for message in messages))
+    await desk.run()
+    assert desk.column("output") == {"a": "1"}
+
+
 async def test_a_changed_attachment_makes_its_row_stale(desk):
     desk.write("id,scan\na,a.png\n")
     for content in (b"one", b"one", b"two"):
