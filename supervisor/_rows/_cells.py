@@ -88,5 +88,8 @@ def spread(name: str, value: Json) -> Object:
         return {name: value}
     cells: Object = {}
     for key, inner in fields.items():
-        cells |= {f"{name}.{key}": inner} if "." in keys else spread(f"{name}.{key}", inner)
+        if is_object(inner) and "." not in keys:
+            cells |= spread(f"{name}.{key}", inner)
+        else:
+            cells[f"{name}.{key}"] = inner
     return cells

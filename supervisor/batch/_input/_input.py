@@ -47,11 +47,11 @@ class Row:
     def metadata(self) -> Object:
         """What its session's tools and hooks are given."""
         source = self._input
-        cells = source.columns.metadata(_meant(self.cells, source.reading))
+        cells = source.columns.metadata(self.cells)
         if source.reading.unit == "file":
             return {"name": cells["name"]}
         if source.reading.is_text:
-            return {column_name(label): text for label, text in cells.items()}
+            return {column_name(label): shown(value) for label, value in cells.items()}
         return cells
 
     def messages(self) -> tuple[Message, ...]:

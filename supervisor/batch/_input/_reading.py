@@ -58,6 +58,8 @@ class Reading:
 
 def shown(value: Json) -> str:
     """A spreadsheet's cell as the text that it would be in CSV."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"
     return f"{value:.15g}" if isinstance(value, float) else as_text(value)

@@ -13,6 +13,7 @@ from typing import BinaryIO
 import msgspec
 
 from ....agents._base import Json, Object, clean, dumps, is_object, loads
+from ..._rows import as_text
 from .._input import Input, Row
 from ._excel import MAX_ROWS, Cutter, guarded, guarded_id, printable
 from ._table import ALL_FIELDS, FIELDS, Table
@@ -127,10 +128,9 @@ class Csv:
     def _cell(self, value: Json) -> str:
         if type(value) is int and abs(value) < 10**11:
             return str(value)
-        text = value if isinstance(value, str) else dumps(value).decode()
-        if value is None or isinstance(value, float):
-            return "" if text == "null" else text
-        return self._cutter.fit(guarded(printable(text)))
+        if value is None or isinstance(value, (bool, float)):
+            return dumps(value).decode().removeprefix("null")
+        return self._cutter.fit(guarded(printable(as_text(value))))
 
 
 def _heading(label: str) -> str:
