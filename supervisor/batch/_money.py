@@ -8,7 +8,7 @@ import attrs
 from ...agents import Agent, Usage
 from ...agents._agent import name_of, system_of
 from ...agents._base import dumps
-from .. import Budget, Result, SessionInfo
+from .. import Budget, Result, SessionInfo, Sessions
 from .._policy import Prices
 from ._input import Row
 
@@ -27,17 +27,31 @@ class Spending:
         self.has_unpriced = False
         """Whether `cost` leaves out a model that has no price."""
         self._prices = Prices(budget.prices)
-        # Only the record knows which of a batched row's calls went by the ordinary route.
-        self._has_one_price = list(budget.prices) == ["*"] and not is_batched
+        self._has_one_price = list(budget.prices) == ["*"]
+        self._was_batched: bool | None = None
+        """Whether earlier runs used a vendor's Batch API. `None` until that has made a difference."""
 
     def price(self, model: str, usage: Usage) -> float | None:
         return self._prices.cost(model, usage, batch=self.is_batched)
 
     def cost_of(self, spender: SessionInfo | Result) -> float | None:
-        """As recorded. Today's price stands in where there was none, or if one price is given for all."""
-        if spender.model and (spender.cost is None or self._has_one_price):
-            return self.price(spender.model, spender.usage)
+        """As recorded. Today's price stands in where there was none, or if one price is given for all.
+
+        Vendor batches keep a recorded cost, since some of their calls may have gone by the ordinary route.
+        """
+        is_repriced = self._has_one_price and not (self.is_batched or self._was_batched)
+        if spender.model and (spender.cost is None or is_repriced):
+            return self._prices.cost(spender.model, spender.usage, batch=bool(self._was_batched))
         return spender.cost
+
+    async def add_earlier(self, sessions: Sessions, info: SessionInfo) -> None:
+        """Add an earlier run's session. The first whose cost is not today's shows which route they took."""
+        if self._was_batched is None and info.model:
+            today = self._prices.cost(info.model, info.usage)
+            if not math.isclose(today or 0, info.cost or 0):
+                entries = await sessions.record(info.id)
+                self._was_batched = any(entry.details.get("reason") == "batch" for entry in entries)
+        self.add(info)
 
     def add(self, spender: SessionInfo | Result) -> None:
         cost = self.cost_of(spender)

@@ -171,7 +171,7 @@ class Survey:
     async def _take_in(self, sessions: Sessions, row: Row, standing: Standing, write: Write) -> None:
         self.known += 1
         for info in standing.attempts:
-            self.spending.add(info)
+            await self.spending.add_earlier(sessions, info)
         if has_ended(standing.result):
             write(row, standing.result, standing.info.fingerprint, standing.is_stale)
         elif earlier := await last_ended(sessions, standing.attempts[:-1], self.agent):

@@ -30,6 +30,13 @@ async def test_a_row_says_what_answered_it_and_what_that_cost(desk):
     assert (desk.column("fingerprint")["a"], desk.column("model")["a"]) == (info.fingerprint, info.model)
 
 
+async def test_one_price_for_all_models_reprices_earlier_rows(desk):
+    desk.write(TABLE)
+    await desk.run(budget=PRICED)
+    await desk.run(budget=Budget(prices={"*": (2000, 2000)}))
+    assert desk.column("cost") == {"a": 0.03, "b": 0.03}
+
+
 async def test_another_agent_makes_rows_stale_and_a_redo_keeps_their_earlier_attempts(desk):
     desk.write(TABLE)
     await desk.run(limit=1)

@@ -69,6 +69,17 @@ def test_rows_of_three_tool_steps_take_four_batches_at_half_the_price(creche, ve
     assert row["cost"] == (row["usage"]["input_tokens"] + row["usage"]["output_tokens"]) / 2
 
 
+@pytest.mark.parametrize("was_priced", [True, False])
+def test_rows_keep_the_batch_price_when_resumed_by_the_ordinary_route(creche, vendor, was_priced):
+    price = ("--price", "1000000,1000000")
+    creche.write("rows.jsonl", '{"id": "j0", "prompt": "job=j0 steps=0"}')
+    creche(*COMMAND, *(price if was_priced else ()))
+    summary = creche(*COMMAND[:-1], *price, "--limit", "1").stderr
+    row = creche.results()["j0"]
+    assert row["cost"] == (row["usage"]["input_tokens"] + row["usage"]["output_tokens"]) / 2
+    assert f"${row['cost']:,.2f}" in summary
+
+
 STAGES = {
     "openai": [
         ("before", "POST", "/files"),
