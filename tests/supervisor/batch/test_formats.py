@@ -145,6 +145,15 @@ def test_parquet_keeps_its_types():
     assert found.metadata["who"] == {"name": "Zoë"}
 
 
+def test_parquet_s_empty_rows_narrow_floats_and_bytes_are_read_as_they_were_meant():
+    size = polars.Series([0.1, None, None], dtype=polars.Float32)
+    polars.DataFrame({"text": [b"Hi", None, None], "size": size, "note": ["", None, " "]}).write_parquet("in")
+    assert prompts("in", prompt="{text} {size}") == ["Hi 0.1"]
+    polars.DataFrame({"prompt": [PNG]}).write_parquet("in")
+    with pytest.raises(ConfigError, match="'prompt' holds bytes"):
+        read("in")
+
+
 def test_packed_files_are_known_by_their_bytes_and_can_be_piped():
     table = gzip.compress("id;prompt\n1;Où\n".encode("cp1252"))
     assert prompts("in.csv.gz", table) == prompts("in.csv", table) == ["Où"]
