@@ -31,9 +31,12 @@ _JSON_START = re.compile(r'\s*+(```\w*+\s*+|//.*+\s*+)?(\{\s*"|\[\s*[{"\]])')
 _GZIP = b"\x1f\x8b"
 _ZIP = b"PK\x03\x04"
 _PARQUET = (b"PAR1\x15", b"PARE")
+_PICKLE = "a Python pickle; export the rows as Parquet, CSV or JSON Lines"
 _UNREAD = {
     b"\xd0\xcf\x11\xe0": "an encrypted workbook, or an old .xls one; save it as .xlsx, with no password",
     b"%PDF-": "a PDF; to run each file of a folder as a row, name the folder",
+    b"\x80\x04\x95": _PICKLE,
+    b"\x80\x05\x95": _PICKLE,
     b"SQLite format 3\0": "a SQLite database; export the rows as CSV or JSON Lines",
 }
 

@@ -15,6 +15,7 @@ from ._reading import BadLine, Reading, Record
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} deep; flatten it"
+_NO_NAMES = 'the rows are lists, with no names for their columns; write objects, as orient="records" does'
 _TOO_LARGE = f'{TOO_LARGE}. If it is a whole table from pandas, save that with orient="records"'
 
 
@@ -40,6 +41,8 @@ def _records(text: "_Window", in_array: bool) -> Iterator[Record]:
                 raise BadLine(text.line, "something follows the array; put all rows in one array of objects")
             return
         line = text.line
+        if in_array and start[0] == "[":
+            raise BadLine(line, _NO_NAMES)
         try:
             if start[0] not in '{"':
                 example = '{"prompt": "..."}'

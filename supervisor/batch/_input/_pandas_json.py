@@ -1,7 +1,9 @@
-"""The shapes in which pandas' `to_json` writes a whole frame as one object."""
+"""The shapes in which pandas' `to_json` and `to_dict` write a whole frame as one object."""
 
 from ....agents._base import Json, Object, is_array
 from ..._rows import column_name
+
+_INDEXES = {"index", "index_names", "column_names"}
 
 
 def rows_of_frame(whole: Object, wanted: set[str]) -> list[Object] | None:
@@ -9,17 +11,25 @@ def rows_of_frame(whole: Object, wanted: set[str]) -> list[Object] | None:
     data: Json = whole.get("data")
     if whole.keys() == {"schema", "data"} and _are_all(data, dict):  # orient="table"
         return data
-    if whole.keys() - {"index"} == {"columns", "data"} and _are_all(data, list):  # orient="split"
+    if whole.keys() - _INDEXES == {"columns", "data"} and _are_all(data, list):  # orient="split" or "tight"
         return _from_lists(whole["columns"], data)
     parts = list(whole.values())
+    has_columns = wanted <= set(map(column_name, whole))
+    if has_columns and _are_all(parts, list) and _are_as_long(parts):  # orient="list"
+        return [dict(zip(whole, row, strict=True)) for row in zip(*parts, strict=True)]
     if not _are_all(parts, dict) or any(part.keys() != parts[0].keys() for part in parts):
         return None
+    # A template that reaches into the parts shows that they are neither rows nor columns.
     if wanted <= set(map(column_name, parts[0])):  # orient="index"
         return parts
-    # The default, orient="columns". A template that reaches into the parts shows that they are no columns.
-    if wanted <= set(map(column_name, whole)) or all(key.isdigit() for key in parts[0]):
+    if has_columns or all(key.isdigit() for key in parts[0]):  # The default, orient="columns".
         return [{name: column[index] for name, column in whole.items()} for index in parts[0]]
-    return None
+    return parts if all(key.isdigit() for key in whole) else None
+
+
+def _are_as_long(columns: list[list[Json]]) -> bool:
+    """Whether they all have the same length, of several rows."""
+    return all(len(column) == len(columns[0]) > 1 for column in columns)
 
 
 def _from_lists(names: Json, rows: list[list[Json]]) -> list[Object] | None:

@@ -174,6 +174,26 @@ def test_pandas_json_gives_a_row_for_each_index(orient, index):
     ]
 
 
+@pytest.mark.parametrize("orient", ["list", "tight"])
+def test_a_frame_s_dict_gives_a_row_for_each_index(orient):
+    whole = pandas.DataFrame({"text": ["cat", "dog"], "n": [1, 2]}).to_dict(orient)
+    assert prompts("in.json", json.dumps(whole), prompt="{text} {n}") == ["cat 1", "dog 2"]
+
+
+def test_a_frame_by_index_may_hold_conversations():
+    frame = pandas.DataFrame({"id": ["a", "b"], "messages": [CHAT, CHAT]})
+    assert prompts("in.json", frame.to_json(orient="index")) == ["Hi", "Hi"]
+
+
+def test_a_frame_that_cannot_be_read_is_named_for_what_it_is():
+    frame = pandas.DataFrame({"prompt": ["cat", "dog"]})
+    with pytest.raises(ConfigError, match='orient="records"'):
+        read("in.json", frame.to_json(orient="values"))
+    frame.to_pickle("in.pkl")
+    with pytest.raises(ConfigError, match="pickle"):
+        read("in.pkl")
+
+
 def test_a_template_reaches_into_one_row_that_looks_like_a_frame():
     row = '{"From": {"name": "Ann"}, "to": {"name": "Bob"}}'
     assert prompts("in.json", row, prompt="{from.name} {to.NAME}") == ["Ann Bob"]
