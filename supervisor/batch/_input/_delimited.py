@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from ..._rows import MAX_ROW, TOO_LARGE, tidy
+from .._excel import unguarded
 from ._header import MAX_COLUMNS, Header, find_header, labels_of, missing_column
 from ._reading import BadLine, Reading, Record, is_results_header
 
@@ -68,8 +69,8 @@ def read_delimited(top: Sequence[str], rest: Iterable[str], reading: Reading) ->
         elif len(cells) != len(labels):
             yield BadLine(line, _wrong_width(header, cells, separator))
         else:
-            if is_guarded:  # creche puts an apostrophe before what Excel would run or convert.
-                cells = [cell.removeprefix("'") for cell in cells]
+            if is_guarded:
+                cells = [unguarded(cell) for cell in cells]
             named = dict(zip(labels, cells, strict=True))
             for label in unnamed:
                 if not named[label]:

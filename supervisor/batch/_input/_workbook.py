@@ -15,11 +15,11 @@ from typing import IO, Any
 from ....agents import ConfigError
 from ....agents._base import Json, Object, describe, suggest
 from ..._rows import MAX_ROW, TOO_LARGE, column_name, import_for_tables, tidy
+from .._excel import MARK, MAX_ROWS, unguarded
 from ._archives import check_workbook
 from ._header import SEARCHED_ROWS, Header, find_header, labels_of, missing_column
-from ._reading import BadLine, Reading, Record, shown
+from ._reading import BadLine, Reading, Record, is_results_header, shown
 
-_LAST_ROW = 1_048_576
 _ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_")  # How a workbook holds a control character, or "_x".
 _LEADING_ZEROS = re.compile(r"0[-0 \\]*0")
 
@@ -30,10 +30,21 @@ def read_workbook(file: IO[bytes], reading: Reading) -> Iterator[Record]:
     with _explained():
         with zipfile.ZipFile(file) as archive:
             check_workbook(archive)
+            is_ours = archive.comment == MARK.encode()
         with closing(_load(file, values=True)) as book:
             sheet, header = _find_table(book, reading)
+            may_be_from_csv = is_results_header(header.names) and not is_ours
             with closing(_Formulas(file, sheet.title)) as formulas:
-                yield from _records(sheet, header, formulas, reading)
+                records = _records(sheet, header, formulas, reading)
+                yield from map(_unguarded, records) if may_be_from_csv else records
+
+
+def _unguarded(record: Record) -> Record:
+    """A spreadsheet that opens results in CSV keeps their apostrophes, and saves them as text."""
+    if isinstance(record, BadLine):
+        return record
+    number, cells = record
+    return number, {label: unguarded(it) if isinstance(it, str) else it for label, it in cells.items()}
 
 
 @contextmanager
@@ -57,8 +68,8 @@ def _load(file: IO[bytes], *, values: bool) -> Any:
 def _rows(sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
     sheet.reset_dimensions()  # Some programs state a wrong size, which would cut the table short.
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if number > _LAST_ROW:
-            raise BadLine(None, f"the sheet goes on past Excel's last row, {_LAST_ROW:,}; save it as CSV")
+        if number > MAX_ROWS:
+            raise BadLine(None, f"the sheet goes on past Excel's last row, {MAX_ROWS:,}; save it as CSV")
         yield number, row
 
 

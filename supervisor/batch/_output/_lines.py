@@ -14,8 +14,8 @@ import msgspec
 
 from ....agents._base import Json, Object, clean, dumps, is_object, loads
 from ..._rows import as_text
+from .._excel import MAX_ROWS, Cutter, guarded, guarded_id, printable
 from .._input import Input, Row
-from ._excel import MAX_ROWS, Cutter, guarded, guarded_id, printable
 from ._table import ALL_FIELDS, FIELDS, Table
 
 _UNSAFE_IN_JSON = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")  # Controls and rare line breaks.

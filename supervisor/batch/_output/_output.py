@@ -16,8 +16,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ....agents import ConfigError
+from .._excel import MAX_ROWS
 from .._input import Input, Row, temporary_database
-from ._excel import MAX_ROWS
 from ._file import ResultsFile
 from ._lines import Csv, JsonLines
 from ._packed import Gzip, Parquet, Workbook

@@ -17,15 +17,14 @@ from typing import Any, BinaryIO
 
 from ....agents._base import Json, Object, dumps, loads
 from ..._rows import as_text, import_for_tables
+from .._excel import MARK, Cutter, printable
 from .._input import Input, Row
-from ._excel import Cutter, printable
 from ._lines import Csv, JsonLines
 from ._table import Table
 
 Records = Callable[[], Iterable[bytes]]
 """Gives the records in order, as often as it is called."""
 
-_MARK = "creche results"
 _ROWS_AT_ONCE = 1000
 _END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -84,11 +83,11 @@ class Workbook(_Typed):
             except self._xlsxwriter.exceptions.FileCreateError as error:
                 raise error.args[0] from None
         with zipfile.ZipFile(file, "a") as archive:
-            archive.comment = _MARK.encode()  # A spreadsheet that saves the file drops this.
+            archive.comment = MARK.encode()  # A spreadsheet that saves the file drops this.
 
     def wrote(self, path: Path) -> bool:
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            return archive.comment == _MARK.encode()
+            return archive.comment == MARK.encode()
         return False
 
     def _fill(self, book: Any, sheet: Any, records: Iterable[bytes]) -> None:
@@ -155,7 +154,7 @@ class Parquet(_Typed):
                     batches,
                     file,
                     compression="snappy",
-                    created_by=_MARK,
+                    created_by=MARK,
                     max_row_group_size=10 * _ROWS_AT_ONCE,
                 )
             except Exception as error:  # arro3 raises no narrower kind.
@@ -165,7 +164,7 @@ class Parquet(_Typed):
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - (1 << 16)))
             footer = file.read()
-        return footer.endswith(b"PAR1") and _MARK.encode() in footer
+        return footer.endswith(b"PAR1") and MARK.encode() in footer
 
     def _kinds(self, records: Iterable[bytes]) -> dict[str, str]:
         found = {label: set[str]() for label in self._table.columns}

@@ -129,6 +129,14 @@ def test_a_broken_encrypted_or_oversized_file_is_refused(message):
         read("in", BROKEN[message]())
 
 
+def test_results_mean_the_same_when_a_spreadsheet_saves_them_in_the_other_format():
+    header = ["id", "output", "status", "reason", "error", "approvals", "iterations", "tool_calls"]
+    guarded = [["'007", "'=1+1"], ["'1-2", "''tis so"]]
+    rows = read("in.xlsx", workbook(A=[header, *guarded]), prompt="{output}")
+    assert [(row.id, row.prompt) for row in rows] == [("007", "=1+1"), ("1-2", "'tis so")]
+    assert prompts("in.csv", ",".join(header) + "\na,'tis so,,,,,,", prompt="{output}") == ["'tis so"]
+
+
 def test_parquet_keeps_its_types():
     row = {
         "id": 2**62,

@@ -2,10 +2,12 @@
 
 import re
 
-from ....agents._base import clean
+from ...agents._base import clean
 
 MAX_CELL = 32_767
 MAX_ROWS = 1_048_576
+MARK = "creche results"
+"""A workbook or a Parquet file holds it until another program saves that."""
 
 _LINE_BREAK = re.compile("\r\n?|[\u2028\u2029]")
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
@@ -33,6 +35,15 @@ def guarded_id(id: str) -> str:
     """An id must not become a date, a decimal or a truth value either."""
     text = guarded(printable(id))
     return f"'{text}" if _CONVERTED_ID.fullmatch(text) else text
+
+
+def unguarded(text: str) -> str:
+    """Without the apostrophe that `guarded` or `guarded_id` could have added. Any other is the text's own."""
+    if not text.startswith("'"):
+        return text
+    rest = text[1:]
+    was_guarded = not rest or _FORMULA.match(rest) or _CODE.fullmatch(rest) or _CONVERTED_ID.fullmatch(rest)
+    return rest if was_guarded else text
 
 
 class Cutter:
