@@ -128,6 +128,8 @@ async def run_batch(
                 return _dry_run(batch, options)
             run = _Run(batch, options, began)
             if len(batch):
+                for note in batch.notes:  # In time for Ctrl-C. The summary repeats them.
+                    options.tell(note)
                 await run.run(open_runner(attrs.evolve(setup, budget=batch.budget), options, batch.on_event))
     except ConfigError as error:
         if run is None or str(error) != run.batch.problem:

@@ -275,8 +275,10 @@ async def _look(batch: Batch, sessions: Sessions | None) -> None:
         raise would_repeat(batch.output, f"there is no journal at {batch.journal}")
     with_results = 0
     if sessions and batch._file:
-        with_results = await check_earlier_ids(sessions, batch.rows, batch._file.earlier_ids(), batch.output)
+        earlier = batch._file.earlier_ids()
+        with_results, survey.departed = await check_earlier_ids(sessions, batch.rows, earlier, batch.output)
     await survey.look(sessions, batch._write)
+    survey.notes += survey.departed.check(batch.output, batch.rows)
     if with_results and not survey.known:
         raise would_repeat(batch.output, f"the journal {batch.journal} knows none of them")
 

@@ -2,9 +2,45 @@
 
 from collections.abc import Iterable
 
+import attrs
+
 from ...agents import ConfigError
 from .. import Sessions
-from ._input import Input
+from .._record import digest_of
+from ._excel import guarded_id
+from ._input import Input, Row
+
+_WATCHED = 400  # Of the rows that have left the input. They stand for the rest.
+
+
+@attrs.define
+class Departed:
+    """Rows that have results and have left the input. They may be back under other ids."""
+
+    _ids: dict[str, str] = attrs.Factory(dict[str, str])
+    """Of those that have not come back, by the digest of their input."""
+    _renamed: list[tuple[str, str]] = attrs.Factory(list[tuple[str, str]])
+
+    def notice(self, new: Row) -> None:
+        """Take a row that the journal does not know."""
+        if self._ids and (id := self._ids.pop(digest_of(new.messages()), None)):
+            self._renamed.append((id, new.id))
+
+    def check(self, output: str, rows: Input) -> list[str]:
+        """A warning if most have come back, since a few may share a prompt with new rows by chance.
+
+        Raises `ConfigError` instead if an id that changed is of a kind that spreadsheets convert.
+        """
+        if len(self._renamed) <= len(self._ids):
+            return []
+        for pair in self._renamed:
+            if any(guarded_id(id) != id for id in pair):
+                raise _respelled(output, rows, *pair)
+        before, now = self._renamed[0]
+        return [
+            f"Rows that had results have new ids, so they run again: {before!r} is now {now!r}. "
+            "A row with no id of its own gets a new one when any of its cells changes."
+        ]
 
 
 def would_repeat(output: str, cause: str) -> ConfigError:
@@ -14,25 +50,35 @@ def would_repeat(output: str, cause: str) -> ConfigError:
     )
 
 
-async def check_earlier_ids(sessions: Sessions, rows: Input, earlier: Iterable[str], output: str) -> int:
-    """Returns how many of the output's `earlier` ids are also the input's.
+async def check_earlier_ids(
+    sessions: Sessions, rows: Input, earlier: Iterable[str], output: str
+) -> tuple[int, Departed]:
+    """Returns how many of the output's `earlier` ids are also the input's, and the rows of the others.
 
-    Raises `ConfigError` if one is in the input only as a spreadsheet would save it.
+    Raises `ConfigError` if one is in the input only as a spreadsheet would save that number.
     """
     shared = 0
+    gone: list[str] = []
     for id in earlier:
         if rows.index_of(id) is not None:
             shared += 1
             continue
+        if len(gone) < _WATCHED:
+            gone.append(id)
         for respelled in _as_spreadsheets_save(id):
             if rows.index_of(respelled) is not None and await sessions.get(respelled) is None:
-                raise ConfigError(
-                    f"{output} has a result for the id {id!r}, which is now {respelled!r} in {rows.name}. "
-                    "A spreadsheet drops the leading zeros and last digits of an id that it takes for a "
-                    "number, and such rows would be paid for again. Restore the ids, and format their "
-                    "column as text. If these are new rows, choose another -o"
-                )
-    return shared
+                raise _respelled(output, rows, id, respelled)
+    infos = await sessions.get_many(gone)
+    return shared, Departed({info.input_digest: info.id for info in infos if info and info.input_digest})
+
+
+def _respelled(output: str, rows: Input, before: str, now: str) -> ConfigError:
+    return ConfigError(
+        f"{output} has a result for the id {before!r}, which is now {now!r} in {rows.name}. "
+        "A spreadsheet changes an id that it takes for a number or a date, as by dropping leading zeros, "
+        "and such rows would be paid for again. Restore the ids, and format their column as text. "
+        f"If these are new rows, delete {output} or choose another -o"
+    )
 
 
 def _as_spreadsheets_save(id: str) -> list[str]:

@@ -16,6 +16,7 @@ from ...agents._base import open_plain_nursery
 from .. import Job, Result, SessionBusy, Sessions
 from ._attempts import attempts_of, session_id, side_effects_of
 from ._input import Input, Row
+from ._lost_ids import Departed
 from ._money import Sample, Spending
 from ._progress import FirstRows, Progress, has_ended, is_final
 from ._standing import MENDED, Move, Standing, last_ended, standings_of
@@ -98,6 +99,7 @@ class Survey:
 
     tasks: Tasks = attrs.Factory(Tasks)
     first_rows: FirstRows = attrs.Factory(FirstRows)
+    departed: Departed = attrs.Factory(Departed)
     stale: Stale = attrs.Factory(Stale)
     repeats: Repeats = attrs.Factory(Repeats)
     notes: list[str] = attrs.Factory(list[str])
@@ -117,7 +119,9 @@ class Survey:
             for row, standing in zip(page, standings, strict=True):
                 if sessions and standing:
                     await self._take_in(sessions, row, standing, write)
-                elif self.picked[row.index]:
+                    continue
+                self.departed.notice(row)
+                if self.picked[row.index]:
                     self._queue(Task(row.index, 1, Move.GO_ON, has_begun=False))
 
     def refusal(self) -> ConfigError | None:

@@ -211,6 +211,34 @@ async def test_ids_that_a_spreadsheet_has_changed_are_not_paid_for_again(desk, o
     assert desk.model.asked == ["cat"]
 
 
+@pytest.mark.parametrize(("id", "saved"), [("1-2", "2-Jan"), ("123", "123.0"), ("1.10", '"1,1"')])
+async def test_ids_that_became_dates_or_decimals_are_known_by_their_prompts(desk, id, saved):
+    desk.write(f"id,prompt\n{id},cat\nb,dog\n")
+    await desk.run()
+    desk.write(f"id,prompt\n{saved},cat\nb,dog\n")
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=f"the id '{id}', which is now"):
+            await desk.run()
+    Path("out.jsonl").unlink()
+    await desk.run()
+    assert desk.model.asked[2:] == ["cat"]
+
+
+async def test_rows_that_run_again_under_new_ids_are_announced(desk):
+    desk.write("prompt\ncat\n")
+    await desk.run()
+    desk.write("prompt,gold\ncat,chat\n")
+    assert "they run again" in (await desk.run()).notes[0]
+
+
+async def test_a_new_row_may_have_the_prompt_of_one_that_left(desk):
+    desk.write("id,prompt\n001,cat\n002,dog\n")
+    await desk.run()
+    desk.write("id,prompt\n003,cat\n004,cow\n")
+    await desk.run()
+    assert list(desk.column("id")) == ["003", "004"]
+
+
 async def test_answers_that_never_fit_the_schema_say_so(desk):
     desk.agent = Agent(desk.model, output_type={"type": "object", "required": ["total"]})
     desk.model.reply = lambda messages: '{"sum": 3}'
