@@ -15,7 +15,7 @@ def rows_of_frame(whole: Object, wanted: set[str]) -> list[Object] | None:
         return _from_lists(whole["columns"], data)
     parts = list(whole.values())
     has_columns = wanted <= set(map(column_name, whole))
-    if has_columns and _are_all(parts, list) and _are_as_long(parts):  # orient="list"
+    if has_columns and _are_all(parts, list) and _are_columns(parts):  # orient="list"
         return [dict(zip(whole, row, strict=True)) for row in zip(*parts, strict=True)]
     if not _are_all(parts, dict) or any(part.keys() != parts[0].keys() for part in parts):
         return None
@@ -27,9 +27,9 @@ def rows_of_frame(whole: Object, wanted: set[str]) -> list[Object] | None:
     return parts if all(key.isdigit() for key in whole) else None
 
 
-def _are_as_long(columns: list[list[Json]]) -> bool:
-    """Whether they all have the same length, of several rows."""
-    return all(len(column) == len(columns[0]) > 1 for column in columns)
+def _are_columns(lists: list[list[Json]]) -> bool:
+    """Whether there are several, each with the same several rows. Less is likelier to be one row's cells."""
+    return len(lists) > 1 and all(len(each) == len(lists[0]) > 1 for each in lists)
 
 
 def _from_lists(names: Json, rows: list[list[Json]]) -> list[Object] | None:

@@ -186,6 +186,7 @@ def test_pandas_json_gives_a_row_for_each_index(orient, index):
 def test_a_frame_s_dict_gives_a_row_for_each_index(orient):
     whole = pandas.DataFrame({"text": ["cat", "dog"], "n": [1, 2]}).to_dict(orient)
     assert prompts("in.json", json.dumps(whole), prompt="{text} {n}") == ["cat 1", "dog 2"]
+    assert prompts("in.json", '{"items": [1, 2]}', prompt="Add {items}") == ["Add [1,2]"]
 
 
 def test_a_frame_by_index_may_hold_conversations():
