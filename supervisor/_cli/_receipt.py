@@ -16,7 +16,7 @@ import msgspec
 from ...agents._base import dumps
 from ._progress import Snapshot
 
-_LAYOUT = 1  # Raise it when the same input comes to be read, or the same results written, in another way.
+_LAYOUT = 2  # Raise it when the same input comes to be read, or the same results written, in another way.
 
 
 class _Contents(msgspec.Struct):
