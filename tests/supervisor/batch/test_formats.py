@@ -129,6 +129,14 @@ def test_a_broken_encrypted_or_oversized_file_is_refused(message):
         read("in", BROKEN[message]())
 
 
+def test_results_mean_the_same_when_a_spreadsheet_saves_them_in_the_other_format():
+    header = ["id", "output", "status", "reason", "error", "approvals", "iterations", "tool_calls"]
+    guarded = [["'007", "'=1+1"], ["'1-2", "''tis so"]]
+    rows = read("in.xlsx", workbook(A=[header, *guarded]), prompt="{output}")
+    assert [(row.id, row.prompt) for row in rows] == [("007", "=1+1"), ("1-2", "'tis so")]
+    assert prompts("in.csv", ",".join(header) + "\na,'tis so,,,,,,", prompt="{output}") == ["'tis so"]
+
+
 def test_parquet_keeps_its_types():
     row = {
         "id": 2**62,
@@ -143,6 +151,15 @@ def test_parquet_keeps_its_types():
     (found,) = read("in.parquet", prompt="{text} {who.name} {tags[0]} {price} {day}{gap}")
     assert (found.id, found.prompt) == (str(2**62), "Hi Zoë a 1.10 2024-02-01")
     assert found.metadata["who"] == {"name": "Zoë"}
+
+
+def test_parquet_s_empty_rows_narrow_floats_and_bytes_are_read_as_they_were_meant():
+    size = polars.Series([0.1, None, None], dtype=polars.Float32)
+    polars.DataFrame({"text": [b"Hi", None, None], "size": size, "note": ["", None, " "]}).write_parquet("in")
+    assert prompts("in", prompt="{text} {size}") == ["Hi 0.1"]
+    polars.DataFrame({"prompt": [PNG]}).write_parquet("in")
+    with pytest.raises(ConfigError, match="'prompt' holds bytes"):
+        read("in")
 
 
 def test_packed_files_are_known_by_their_bytes_and_can_be_piped():
@@ -163,6 +180,27 @@ def test_pandas_json_gives_a_row_for_each_index(orient, index):
         "cat in fr",
         "dog in de",
     ]
+
+
+@pytest.mark.parametrize("orient", ["list", "tight"])
+def test_a_frame_s_dict_gives_a_row_for_each_index(orient):
+    whole = pandas.DataFrame({"text": ["cat", "dog"], "n": [1, 2]}).to_dict(orient)
+    assert prompts("in.json", json.dumps(whole), prompt="{text} {n}") == ["cat 1", "dog 2"]
+    assert prompts("in.json", '{"items": [1, 2]}', prompt="Add {items}") == ["Add [1,2]"]
+
+
+def test_a_frame_by_index_may_hold_conversations():
+    frame = pandas.DataFrame({"id": ["a", "b"], "messages": [CHAT, CHAT]})
+    assert prompts("in.json", frame.to_json(orient="index")) == ["Hi", "Hi"]
+
+
+def test_a_frame_that_cannot_be_read_is_named_for_what_it_is():
+    frame = pandas.DataFrame({"prompt": ["cat", "dog"]})
+    with pytest.raises(ConfigError, match='orient="records"'):
+        read("in.json", frame.to_json(orient="values"))
+    frame.to_pickle("in.pkl")
+    with pytest.raises(ConfigError, match="pickle"):
+        read("in.pkl")
 
 
 def test_a_template_reaches_into_one_row_that_looks_like_a_frame():

@@ -30,6 +30,13 @@ async def test_a_row_says_what_answered_it_and_what_that_cost(desk):
     assert (desk.column("fingerprint")["a"], desk.column("model")["a"]) == (info.fingerprint, info.model)
 
 
+async def test_one_price_for_all_models_reprices_earlier_rows(desk):
+    desk.write(TABLE)
+    await desk.run(budget=PRICED)
+    await desk.run(budget=Budget(prices={"*": (2000, 2000)}))
+    assert desk.column("cost") == {"a": 0.03, "b": 0.03}
+
+
 async def test_another_agent_makes_rows_stale_and_a_redo_keeps_their_earlier_attempts(desk):
     desk.write(TABLE)
     await desk.run(limit=1)
@@ -59,6 +66,19 @@ async def test_a_changed_prompt_is_marked_whether_or_not_the_batch_may_go_on(des
     assert desk.column("stale")["a"]
     await desk.run(redo="stale")
     assert (desk.column("output")["a"], desk.column("stale")["a"]) == ("echo cow", False)
+
+
+async def test_a_new_prompt_that_a_row_has_not_read_yet_is_not_sent_twice(desk):
+    desk.write("id,prompt\na,cat\n")
+    desk.model.reply = lambda messages: ""
+    await desk.run()
+    desk.write("id,prompt\na,cow\n")
+    with open_input("in.csv") as rows:
+        async with open_batch(desk.agent, rows, "out.jsonl", rerun=True):
+            pass
+    desk.model.reply = lambda messages: str(sum("cow" in message.content for message in messages))
+    await desk.run()
+    assert desk.column("output") == {"a": "1"}
 
 
 async def test_a_changed_attachment_makes_its_row_stale(desk):
@@ -189,6 +209,34 @@ async def test_ids_that_a_spreadsheet_has_changed_are_not_paid_for_again(desk, o
     with pytest.raises(ConfigError, match="leading zeros"):
         await desk.run(output=output)
     assert desk.model.asked == ["cat"]
+
+
+@pytest.mark.parametrize(("id", "saved"), [("1-2", "2-Jan"), ("123", "123.0"), ("1.10", '"1,1"')])
+async def test_ids_that_became_dates_or_decimals_are_known_by_their_prompts(desk, id, saved):
+    desk.write(f"id,prompt\n{id},cat\nb,dog\n")
+    await desk.run()
+    desk.write(f"id,prompt\n{saved},cat\nb,dog\n")
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=f"the id '{id}', which is now"):
+            await desk.run()
+    Path("out.jsonl").unlink()
+    await desk.run()
+    assert desk.model.asked[2:] == ["cat"]
+
+
+async def test_rows_that_run_again_under_new_ids_are_announced(desk):
+    desk.write("prompt\ncat\n")
+    await desk.run()
+    desk.write("prompt,gold\ncat,chat\n")
+    assert "they run again" in (await desk.run()).notes[0]
+
+
+async def test_a_new_row_may_have_the_prompt_of_one_that_left(desk):
+    desk.write("id,prompt\n001,cat\n002,dog\n")
+    await desk.run()
+    desk.write("id,prompt\n003,cat\n004,cow\n")
+    await desk.run()
+    assert list(desk.column("id")) == ["003", "004"]
 
 
 async def test_answers_that_never_fit_the_schema_say_so(desk):
