@@ -92,6 +92,7 @@ class DurableClaim:
             await self._writer.write_soon(self).wait()
         if not self.is_released:
             return False
+        self.on_post = _nothing  # It points back at the runner, and a cycle would wait for the collector.
         if self._error:
             raise self._error
         if ended:

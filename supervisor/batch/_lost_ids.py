@@ -1,5 +1,6 @@
 """Noticing that rows which have results are about to run again, because their ids or journal changed."""
 
+import re
 from collections.abc import Iterable
 
 import attrs
@@ -33,14 +34,20 @@ class Departed:
         """
         if len(self._renamed) <= len(self._ids):
             return []
-        for pair in self._renamed:
-            if any(guarded_id(id) != id for id in pair):
-                raise _respelled(output, rows, *pair)
+        for before, now in self._renamed:
+            if _may_be_converted(before, now):
+                raise _respelled(output, rows, before, now)
         before, now = self._renamed[0]
         return [
             f"Rows that had results have new ids, so they run again: {before!r} is now {now!r}. "
             "A row with no id of its own gets a new one when any of its cells changes."
         ]
+
+
+def _may_be_converted(before: str, now: str) -> bool:
+    """A conversion changes how an id is written. The next number or date of a series is written alike."""
+    is_convertible = guarded_id(before) != before or guarded_id(now) != now
+    return is_convertible and re.sub(r"\d", "0", before) != re.sub(r"\d", "0", now)
 
 
 def would_repeat(output: str, cause: str) -> ConfigError:

@@ -7,7 +7,7 @@ import attrs
 
 from ...agents import Agent, Message
 from .. import Result, SessionInfo, Sessions
-from .._record import Record, digest_of
+from .._record import digest_of
 from ._attempts import attempts_of
 from ._input import Row
 from ._progress import FELL_SHORT, has_ended, is_final
@@ -93,7 +93,7 @@ async def standings_of(
             standings[at] = Standing(
                 attempts=histories[at],
                 result=result,
-                has_other_input=not _was_given(info, result, rows[at].messages()),
+                has_other_input=not await _was_given(sessions, info, result, rows[at].messages()),
                 has_other_agent=None not in (fingerprint, info.fingerprint)
                 and info.fingerprint != fingerprint,
             )
@@ -120,10 +120,13 @@ async def last_ended(
     return None
 
 
-def _was_given(info: SessionInfo, result: Result, messages: Sequence[Message]) -> bool:
-    """Whether these are the messages that the session was given last, though it may not have read them."""
-    record: Record = getattr(result, "_record")  # noqa: B009
-    given = [*result.conversation, *(mailed.message for mailed in record.mail)]
+async def _was_given(
+    sessions: Sessions, info: SessionInfo, result: Result, messages: Sequence[Message]
+) -> bool:
+    """Whether these are the messages that the session was given last."""
+    given = result.conversation
+    if result.status != "completed" and result.iterations:  # It may have mail that it has not read yet.
+        given = [message for entry in await sessions.record(result.session_id) for message in entry.messages]
     for message in reversed(given):
         if message.role == "user" and message.content.endswith(MENDED):
             return message.content == messages[-1].content + MENDED

@@ -231,6 +231,13 @@ async def test_rows_that_run_again_under_new_ids_are_announced(desk):
     assert "they run again" in (await desk.run()).notes[0]
 
 
+async def test_each_night_may_bring_the_same_prompt_under_its_own_date(desk):
+    for day in ("2026-01-02", "2026-01-03"):
+        desk.write(f"id,prompt\n{day},news\n")
+        await desk.run()
+    assert desk.model.asked == ["news", "news"]
+
+
 async def test_a_new_row_may_have_the_prompt_of_one_that_left(desk):
     desk.write("id,prompt\n001,cat\n002,dog\n")
     await desk.run()

@@ -299,6 +299,22 @@ async def test_a_finished_session_that_nobody_holds_is_freed_without_the_collect
         gc.enable()
 
 
+async def test_a_journalled_run_lets_go_of_its_deps_as_it_ends(tmp_path):
+    class Deps:
+        pass
+
+    deps = Deps()
+    alive = weakref.ref(deps)
+    gc.disable()
+    try:
+        async with open_supervisor(journal=tmp_path / "runs.db") as supervisor:
+            await supervisor.run(agent_for(call("add", a=1, b=1), "ok"), "go", deps=deps)
+            del deps
+            assert alive() is None
+    finally:
+        gc.enable()
+
+
 async def test_a_react_model_that_never_acts_or_answers_is_bounded(autojump_clock):
     agent = Agent(TextReAct(ScriptedModel(lambda request: "Thought: hmm\nAction: None")), tools=[add])
     async with open_supervisor() as supervisor:
