@@ -7,7 +7,7 @@ CREATE = "$(CONDA)" create --yes --quiet --override-channels --channel conda-for
 NEED_CONDA = test -n "$(CONDA)" || \
 	{ echo "This needs programs from conda-forge. Install micromamba, mamba or conda, or name one: make $(MAKECMDGOALS) CONDA=PATH" >&2; exit 1; }
 
-.PHONY: demo console test test-browser test-servers test-packaging bench docs check format
+.PHONY: demo console test test-browser test-servers test-packaging test-bench bench docs check format
 
 # Six tasks through a tiny model on this CPU. The first run downloads it.
 demo: .venv-demo/.installed
@@ -40,6 +40,10 @@ test-browser: .venv/.installed
 # The wheel, the sdist and a git URL, each installed in a fresh venv and run there.
 test-packaging: .pythons/3.11/.installed .pythons/3.13/.installed .venv/.installed
 	CRECHE_PYTHONS="$(CURDIR)/.pythons" $(BIN)/pytest -m packaging tests/packaging
+
+# Every benchmark at a tiny size, to show that each still runs.
+test-bench: .venv/.installed
+	$(BIN)/pytest -m bench tests/benchmarks
 
 # Speed, memory and survival, beside other frameworks. ARGS=--help lists the parts and options.
 bench: .venv/.installed $(CRECHE_PEERS)/.installed

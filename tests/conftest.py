@@ -1,9 +1,16 @@
 """Fixtures that tests in several folders share."""
 
+import gc
+
 import pytest
 from postgres import postgres, postgres_url
 
 __all__ = ["postgres", "postgres_url"]
+
+
+def pytest_collection_finish():
+    """The vendors' SDKs are imported by now, and each full collection would look at all their objects."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])

@@ -34,6 +34,7 @@ def sections(page):
     return dict(re.findall(r"<!-- (\w+) -->(.*?)<!-- /\1 -->", page.read_text("utf-8"), re.DOTALL))
 
 
+@pytest.mark.bench
 @pytest.mark.timeout(900)
 def test_each_part_runs_and_rewrites_only_its_own_section(tmp_path, load):
     page, parts = Path(shutil.copy(PAGE, tmp_path)), load("run").PARTS
