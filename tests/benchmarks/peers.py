@@ -169,7 +169,7 @@ def inspect(client, work):
         samples = [Sample(work.prompt(job), id=job + 1) for job in range(work.sessions)]
         _, (log,) = eval_set(
             Task(samples, solver=[use_tools(tools), generate(), report()], name="adder"),
-            log_dir=f"log-of-{work.sessions}",
+            log_dir=f"log-of-{work.sessions}-by-{work.steps}",
             model="openai-api/bench/m",
             model_base_url=client["base_url"],
             model_args={"stream": bool(work.chunks), "strict_tools": False},
