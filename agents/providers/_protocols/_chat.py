@@ -96,22 +96,23 @@ class Chat(Struct, frozen=True):
             messages = [*messages, Message("user", reminder)]
         if "no_user_after_tool" in self.vendor.quirks:
             messages = _with_fillers(messages)
-        return [each for encoded in encode_each(messages, self.vendor, self._message) for each in encoded]
+        return list(filter(None, encode_each(messages, self.vendor, self._message)))
 
-    def _message(self, message: Message) -> list[Raw]:
+    def _message(self, message: Message) -> Raw:
+        """Its part of the array of messages. A reply may be none of its items, or two."""
         if message.role == "assistant":
-            return [Raw(dumps(each)) for each in self._reply(message)]
+            return Raw(b",".join(map(dumps, self._reply(message))))
         text = text_of(message)
         if message.role == "tool":
             id = self.vendor.call_id(message.tool_call_id)
-            return [Raw(dumps({"role": "tool", "content": text, "tool_call_id": id}))]
+            return Raw(dumps({"role": "tool", "content": text, "tool_call_id": id}))
         media = media_of(message)
         if not media:
-            return [Raw(dumps({"role": message.role, "content": text}))]
+            return Raw(dumps({"role": message.role, "content": text}))
         parts = [self._part(each) for each in media]
         if text:
             parts.append({"type": "text", "text": text})
-        return [Raw(dumps({"role": message.role, "content": parts}))]
+        return Raw(dumps({"role": message.role, "content": parts}))
 
     def _part(self, attachment: Attachment) -> Object:
         source = attachment.url or data_url(attachment)

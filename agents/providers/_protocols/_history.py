@@ -13,7 +13,8 @@ def with_distinct_ids(messages: Sequence[Message]) -> Sequence[Message]:
 
     A new id depends only on what came before it, so a growing conversation keeps its cached prefix.
     """
-    ids = [call.id for message in messages for call in message.tool_calls]
+    # Each call has one result, and a result's id is far quicker to reach in a long conversation.
+    ids = [message.tool_call_id for message in messages if message.tool_call_id is not None]
     if len(set(ids)) == len(ids):
         return messages
     distinct: list[Message] = []
