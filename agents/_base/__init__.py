@@ -11,7 +11,7 @@ from ._errors import (
     ToolError,
     ToolTimeout,
     describe,
-    is_stop,
+    fail_if_stop,
 )
 from ._hooks import Hook, begin_hook, call_hook, hook_host
 from ._interrupts import interruptible, protected, protected_block
@@ -62,6 +62,7 @@ __all__ = [
     "describe",
     "digest",
     "dumps",
+    "fail_if_stop",
     "first_leaf",
     "hook_host",
     "host_loop",
@@ -70,7 +71,6 @@ __all__ = [
     "interruptible",
     "is_array",
     "is_object",
-    "is_stop",
     "loads",
     "loads_exactly",
     "number",

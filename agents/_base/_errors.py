@@ -102,14 +102,20 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def is_stop(error: BaseException) -> bool:
-    """Whether it is a call of `exit` or asyncio's cancellation, alone or in a group of failures.
+def fail_if_stop(error: BaseException) -> None:
+    """Raises `RuntimeError` in place of a call of `exit` or asyncio's cancellation, alone or in a group.
 
-    From a tool, either means only that the tool has failed. Let through, it would end every session.
+    From a tool or a pool's hook, either means only that it has failed. Let through, it would end every
+    session.
     """
+    if _is_stop(error):
+        raise RuntimeError(f"it stopped with {describe(error)}") from error
+
+
+def _is_stop(error: BaseException) -> bool:
     if isinstance(error, Exception):
         return False
     if isinstance(error, BaseExceptionGroup):
         members: tuple[BaseException, ...] = error.exceptions  # pyright: ignore
-        return all(is_stop(each) or isinstance(each, Exception) for each in members)
+        return all(_is_stop(each) or isinstance(each, Exception) for each in members)
     return isinstance(error, SystemExit) or type(error).__name__ == "CancelledError"

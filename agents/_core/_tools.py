@@ -17,12 +17,11 @@ from .._base import (
     ToolError,
     ToolTimeout,
     check_type,
-    describe,
+    fail_if_stop,
     host_loop,
     in_asyncio,
     in_thread,
     interruptible,
-    is_stop,
     loads_exactly,
     number,
     plain,
@@ -178,8 +177,7 @@ async def invoke_for(
     try:
         content = await tool._attempt(arguments, context, timeout)  # pyright: ignore[reportPrivateUsage]
     except BaseException as error:
-        if is_stop(error):
-            raise RuntimeError(f"it stopped with {describe(error)}") from error
+        fail_if_stop(error)
         raise
     if isinstance(content, Wait):
         return content

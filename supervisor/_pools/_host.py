@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from ...agents._base import call_hook, describe, in_asyncio, in_thread, is_stop
+from ...agents._base import call_hook, fail_if_stop, in_asyncio, in_thread
 from .._policy import OPTIONS, Job, RetryPolicy, Rules
 
 _OF_THE_SUPERVISOR = ("permission", "on_event")
@@ -60,6 +60,5 @@ async def _on_pool(hook: Any, argument: object) -> Any:
         answer = await in_thread(functools.partial(hook, argument))
         return await answer if inspect.isawaitable(answer) else answer
     except BaseException as error:
-        if is_stop(error):
-            raise RuntimeError(f"it stopped with {describe(error)}") from error
+        fail_if_stop(error)
         raise

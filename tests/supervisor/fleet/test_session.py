@@ -283,36 +283,35 @@ async def test_a_job_that_comes_again_gets_its_own_answer_after_later_turns(auto
     assert len(model.requests) == 3
 
 
-async def test_a_finished_session_that_nobody_holds_is_freed_without_the_collector(autojump_clock):
-    class Deps:
-        pass
+class Deps:
+    """Something that can be referred to weakly."""
 
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+async def test_a_finished_session_that_nobody_holds_is_freed_without_the_collector(
+    autojump_clock, no_collector
+):
     deps = Deps()
     alive = weakref.ref(deps)
-    gc.disable()
-    try:
-        async with open_supervisor() as supervisor:
-            await supervisor.run(agent_for(call("add", a=1, b=1), "ok"), "go", id="s", deps=deps)
-            del deps
-            assert (alive(), await supervisor.get("s")) == (None, None)
-    finally:
-        gc.enable()
+    async with open_supervisor() as supervisor:
+        await supervisor.run(agent_for(call("add", a=1, b=1), "ok"), "go", id="s", deps=deps)
+        del deps
+        assert (alive(), await supervisor.get("s")) == (None, None)
 
 
-async def test_a_journalled_run_lets_go_of_its_deps_as_it_ends(tmp_path):
-    class Deps:
-        pass
-
+async def test_a_journalled_run_lets_go_of_its_deps_as_it_ends(tmp_path, no_collector):
     deps = Deps()
     alive = weakref.ref(deps)
-    gc.disable()
-    try:
-        async with open_supervisor(journal=tmp_path / "runs.db") as supervisor:
-            await supervisor.run(agent_for(call("add", a=1, b=1), "ok"), "go", deps=deps)
-            del deps
-            assert alive() is None
-    finally:
-        gc.enable()
+    async with open_supervisor(journal=tmp_path / "runs.db") as supervisor:
+        await supervisor.run(agent_for(call("add", a=1, b=1), "ok"), "go", deps=deps)
+        del deps
+        assert alive() is None
 
 
 async def test_a_react_model_that_never_acts_or_answers_is_bounded(autojump_clock):
