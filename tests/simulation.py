@@ -145,7 +145,7 @@ class World:
         self.stopped = set()
         self.trees, self.finishing = set(), set()
         self.step_labels = set()  # Those of the calls that workflows make themselves.
-        self.has_struck = False
+        self.has_model_failed = False
         self.random, self.path, self.served = random.Random(seed), path, served
         self.deploys = 0
         self.submitted, self.restricted, self.ever_cancelled = set(), set(), set()
@@ -175,7 +175,7 @@ class World:
     def strikes(self, fault):
         if due := fault in self.faults:
             self.faults.remove(fault)
-            self.has_struck = True
+            self.has_model_failed |= fault in ("500", "429", "401", "hang")
         return due
 
     @contextlib.contextmanager
@@ -550,10 +550,11 @@ class Process:
         )
         self.world.expect(self.dead or root not in self.world.stopped, f"10: {label} starts after a cancel")
         self.active.append(label)
-        # A session that waits for a failing model lends its slot, as to a workflow that makes a call.
-        beyond = self.world.step_labels if self.world.has_struck else ()
-        roots = {each.partition("/")[0] for each in self.active if each not in beyond}
-        self.world.expect(len(roots) <= MAX_SESSIONS, f"4: {roots} run at once")
+        steps = self.world.step_labels.intersection(self.active)
+        # An agent that waits for a failing model lends its slot to a workflow, and both may then be at work.
+        for labels in (steps, set(self.active) - steps) if self.world.has_model_failed else (self.active,):
+            roots = {each.partition("/")[0] for each in labels}
+            self.world.expect(len(roots) <= MAX_SESSIONS, f"4: {roots} run at once")
         try:
             yield
         finally:

@@ -22,6 +22,7 @@ from ._model import (
     Request,
     check_reasoning,
     info_of,
+    is_sent,
 )
 from ._tool_search import SEARCH, found_by_searches, found_in, search_tool
 from ._tools import Tool, editing_schema, followed_by, invoke_for, needs_supervisor, recover_for, tool
@@ -59,6 +60,7 @@ __all__ = [
     "held_bytes",
     "info_of",
     "invoke_for",
+    "is_sent",
     "needs_supervisor",
     "recover_for",
     "search_tool",

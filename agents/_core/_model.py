@@ -1,6 +1,7 @@
 """The seam between an agent and its model: a request goes in, and a reply comes out."""
 
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, Protocol, get_args
 
 import attrs
@@ -70,6 +71,13 @@ class Reply:
     correction: str = attrs.field(default="", kw_only=True)
     output: Any = attrs.field(default=None, kw_only=True, eq=False, repr=False)
     """A final answer as the agent's `output_type`, or its text. `call_model` sets it; providers do not."""
+
+
+is_sent = ContextVar("creche.is_sent", default=True)
+"""Whether the task's latest request may have reached its vendor, who may then bill it.
+
+A caller sets it before `complete`. A provider that knows better clears it until the first byte leaves.
+"""
 
 
 class Provider(Protocol):

@@ -8,7 +8,7 @@ import attrs
 import trio
 
 from .._base import Object, ProviderError, describe, dumps, loads, protected
-from .._core import ModelInfo, OnChunk, Reply, Request
+from .._core import ModelInfo, OnChunk, Reply, Request, is_sent
 from ._protocols import (
     DONE,
     MISSHAPEN,
@@ -125,6 +125,7 @@ class Endpoint:
             self._streaming.note(trio.current_time() - began)
 
     async def _exchange(self, request: Request, on_chunk: OnChunk | None, *, stream: bool) -> Reply:
+        is_sent.set(False)
         try:
             body = Unkept(lambda: encode(self._wire, request, self._fields, stream=stream))
             response = await (self._stream_route if stream else self._route).send(body)

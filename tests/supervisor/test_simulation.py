@@ -163,6 +163,13 @@ def test_mail_does_not_overtake_earlier_mail_from_another_process():
         assert texts.index("mail 0") < texts.index("mail 1")
 
 
+def test_a_call_that_is_stopped_before_it_is_sent_is_not_counted():
+    race = ("race", [("map", [], 0), ("agent", "charge", 0), ("map", [("pay",)], 0)])
+    story = [(("plant", "a", race), 0, 0.001), (("fell", "a"), 0, 0), (("drain", 0), 0, 0)]
+    for seed in range(90, 100):
+        simulate(told(story), seed=seed, journal=False, served=True)
+
+
 def test_a_job_whose_input_was_never_written_is_refused_and_can_be_given_again():
     async def story(world):
         process = await world.process()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from ..._base import ConfigError
+from ..._core import is_sent
 from ._credentials import Credential, Grant
 from ._http import Content, LeanRoute, Response, Route, Target, is_lean, joined
 from ._proxies import proxy_for
@@ -116,6 +117,7 @@ class _SignedRoute:
         response = await self._send(body, grant)
         if response.status not in signer.refusals:
             return response
+        is_sent.set(False)  # What is refused is not billed.
         try:
             newer = await signer.credential.instead_of(grant)
         except BaseException:

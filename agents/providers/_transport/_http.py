@@ -15,6 +15,7 @@ import httptools
 import trio
 
 from ..._base import ConnectionLost, ProviderError
+from ..._core import is_sent
 from ._connections import Connections
 from ._dialling import Origin, header_lines, login_refused
 from ._proxies import Proxy, port_of
@@ -89,7 +90,7 @@ class Route(Protocol):
     async def send(self, body: Content, signature: Mapping[str, str] | None = None) -> Response:
         """Send a request, and return once the reply's headers are in. Raises `ProviderError`.
 
-        `signature` holds headers for this request alone.
+        `signature` holds headers for this request alone. It sets `is_sent` when the request leaves.
         """
         ...
 
@@ -179,6 +180,7 @@ class LeanRoute:
             except ProviderError:
                 if not (reused and exchange.was_closed_unread):
                     raise
+                is_sent.set(False)
                 reuse = False
             else:
                 return exchange
@@ -233,6 +235,7 @@ class _Exchange:
     async def _write(self, head: bytes, body: Content) -> None:
         first, *rest = [body] if isinstance(body, bytes) else body
         length = len(first) + sum(map(len, rest))
+        is_sent.set(True)
         try:
             await send(self._sock, b"%bcontent-length: %d\r\n\r\n%b" % (head, length, first))
             for piece in rest:

@@ -3,12 +3,13 @@
 import contextlib
 import ssl
 from collections.abc import AsyncIterator, Generator, Mapping
-from typing import cast
+from typing import Any, cast
 
 import httpx
 import trio
 
 from ..._base import ConfigError, ConnectionLost, ProviderError, describe
+from ..._core import is_sent
 from ._dialling import CONNECT_TIMEOUT, KEEPALIVE, tls_context
 from ._http import Body, Content, Response, Target, joined
 from ._proxies import Proxy
@@ -42,11 +43,20 @@ class HttpxRoute:
             self._url,
             headers={**self._target.headers, **(signature or {})},
             content=joined(body),
-            extensions={"timeout": self._timeout},
+            extensions={"timeout": self._timeout, "trace": _note_progress},
         )
+        is_sent.set(True)  # A transport need not say how far it has got.
         with _translated():
             response = await self._transport.handle_async_request(request)
         return _HttpxResponse(response, self._target.max_reply_bytes)
+
+
+async def _note_progress(event: str, about: Mapping[str, Any]) -> None:
+    """httpx's own transport tells of each stage. The request that opens a proxy's tunnel is not ours."""
+    if event.endswith(".connect_tcp.started"):
+        is_sent.set(False)
+    elif event.endswith(".send_request_headers.started"):
+        is_sent.set(about["request"].method != b"CONNECT")
 
 
 class _HttpxResponse:

@@ -18,6 +18,7 @@ from ....agents import Agent, Chunk, Message, ProviderError, Reply, Request
 from ....agents._agent import NO_ANSWER, settle, shown_tools_of
 from ....agents._agent._repair import NO_REPAIRS, may_be_repaired
 from ....agents._base import interruptible
+from ....agents._core import NO_USAGE, is_sent
 from ..._capacity import Caller, Reservation, Ticket, enter_any
 from ..._policy import RetryDeadline, size, size_of_tools, timeout_for
 from ..._record import entries as e
@@ -97,8 +98,6 @@ class _Call:
     should wait for them with no task.
     """
 
-    __slots__ = ("_after_overflow", "_agent", "_messages", "_received", "_run", "_tries", "reservation")
-
     def __init__(
         self,
         run: RunContext,
@@ -112,8 +111,9 @@ class _Call:
         self._agent = agent
         self._messages = messages
         self.reservation: Reservation = []
-        self._received: int | None = None
-        """The characters that the attempt under way has streamed. `None` until it is sent."""
+        self._is_sent = False
+        self._received = 0
+        """Whether the last attempt may have reached its vendor, and the characters that it streamed."""
         policy = run.config.policy
         audience = audience_of(run)
         self._tries = [
@@ -228,7 +228,8 @@ class _Call:
         model = choice.info.name
         request = None
         is_repaired = False
-        self._received = None
+        self._is_sent = False
+        self._received = 0
         async with run.listeners.delivering():  # Slow listeners catch up at its end, with the gate free.
             try:
                 asked = asked_of(run, self._agent, choice, self._messages)
@@ -244,7 +245,7 @@ class _Call:
             except ProviderError as error:
                 outcome = error
                 seconds = trio.current_time() - ticket.flight.at
-                billed = request and billed_for(request, error, self._received or 0, seconds)
+                billed = request and billed_for(request, error, self._received, seconds)
                 try:
                     cost = count_waste(run, model, billed)
                     is_repaired = isinstance(error, _CutOff) or self._repairs(this, error)
@@ -252,9 +253,9 @@ class _Call:
                     choice.gate.fail(ticket, error, is_repaired=is_repaired)
             except BaseException as error:
                 choice.gate.withdraw(ticket, sent=True)
-                was_stopped = self._received is not None and not isinstance(error, Exception)
+                was_stopped = self._is_sent and not isinstance(error, Exception)
                 if request and (was_stopped or self._received):
-                    count_waste(run, model, estimate(request, self._received or 0))
+                    count_waste(run, model, estimate(request, self._received))
                 raise
             else:
                 choice.gate.succeed(ticket, outcome)
@@ -287,7 +288,7 @@ class _Call:
         async def on_chunk(chunk: Chunk) -> None:
             nonlocal heard
             if chunk.text or chunk.kind == "reset":
-                self._received = (self._received or 0) + len(chunk.text)
+                self._received += len(chunk.text)
                 listeners.chunk(chunk)
             now = self._run.clock.now()
             if now - heard > stall / 100:  # Moving a deadline is too dear to do always.
@@ -295,15 +296,19 @@ class _Call:
                 scope.deadline = min(deadline, now + stall)
 
         with trio.CancelScope(deadline=min(deadline, heard + stall)) as scope:
-            self._received = 0
-            return await this.choice.provider.complete(request, on_chunk if is_streamed else None)
+            is_sent.set(True)
+            try:
+                return await this.choice.provider.complete(request, on_chunk if is_streamed else None)
+            finally:
+                self._is_sent = is_sent.get()
         is_stalled = scope.deadline < deadline
         what = (
             f"was silent for {stall:g} s (stall_timeout)"
             if is_stalled
             else f"timed out after {timeout:g} s (model_timeout)"
         )
-        raise ProviderError(f"{this.choice.info.name} {what}", retryable=True, usage=estimate(request, 0))
+        usage = estimate(request, 0) if self._is_sent else NO_USAGE
+        raise ProviderError(f"{this.choice.info.name} {what}", retryable=True, usage=usage)
 
     def _try_of(self, ticket: Ticket) -> Try:
         for this in self._tries:

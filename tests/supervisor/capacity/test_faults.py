@@ -1,13 +1,15 @@
 """A session fails only for a fault of its own, and whatever a vendor may bill is counted. Time is virtual."""
 
+import functools
 import math
 import random
 
 import attrs
+import httpx
 import pytest
 import trio
 
-from creche.agents import Agent, Chunk, Message, ModelInfo, ProviderError, Reply, Usage
+from creche.agents import Agent, Chunk, Message, ModelInfo, ProviderError, Reply, Usage, provider_for
 from creche.agents.testing import ScriptedModel, call
 from creche.supervisor import Budget, Limits, RetryPolicy, open_supervisor, subagent
 from endpoints import Bucket, Endpoint, Faults, Metered, all_completed, last_end, run_fleet, simulate, work
@@ -252,6 +254,39 @@ def test_whatever_a_vendor_may_bill_is_counted_and_nothing_else(seed):
         assert sum(each.usage.total_tokens for each in results) == pytest.approx(counted, rel=0.02)
 
     simulate(main, seed)
+
+
+@pytest.mark.parametrize("how", ["cancel", "timeout"])
+@pytest.mark.parametrize("transport", [lambda: None, httpx.AsyncHTTPTransport], ids=["lean", "httpx"])
+@pytest.mark.parametrize("stage", ["key", "handshake", "reply"])
+async def test_an_attempt_that_is_stopped_counts_only_if_it_was_sent(stage, transport, how):
+    reached = trio.Event()
+
+    async def key():
+        if stage == "key":
+            reached.set()
+            await trio.sleep_forever()
+        return "sk-test"
+
+    async def stay_silent(stream):
+        await stream.receive_some()
+        reached.set()
+        await trio.sleep_forever()
+
+    limits = Limits(model_timeout=1 if how == "timeout" else 600)
+    async with trio.open_nursery() as nursery:
+        (listener,) = await nursery.start(functools.partial(trio.serve_tcp, stay_silent, 0, host="127.0.0.1"))
+        url = f"{'https' if stage == 'handshake' else 'http'}://127.0.0.1:{listener.socket.getsockname()[1]}"
+        model = provider_for("openai-chat:m", base_url=url, api_key=key, transport=transport())
+        async with open_supervisor(limits=limits, retry=lambda _: None) as supervisor:
+            session = await supervisor.spawn(Agent(model), "word " * 400)
+            await reached.wait()
+            if how == "cancel":
+                await session.cancel()
+            result = await session.result()
+        nursery.cancel_scope.cancel()
+    assert result.status == ("cancelled" if how == "cancel" else "failed")
+    assert result.usage.input_tokens == pytest.approx(500 if stage == "reply" else 0, rel=0.05)
 
 
 @pytest.mark.parametrize(("limits", "attempts"), [(Limits(), 1), (Limits(model_timeout=600), 2)])
