@@ -34,7 +34,8 @@ class Batch:
     def perform(self, store: Store) -> None:
         """The commit comes first, so that a read sees all that was asked before it."""
         parts = {name: items for name, items in self.asked.items() if isinstance(name, str)}
-        if parts and not self._commit(store, parts) and self.outage is None and len(parts) > 1:
+        is_needed = parts or store.workers.stranded
+        if is_needed and not self._commit(store, parts) and self.outage is None and len(parts) > 1:
             for name in Commit._fields:  # So that an entry which cannot be stored stops no running session.
                 if name in parts:
                     self._commit(store, {name: parts[name]})

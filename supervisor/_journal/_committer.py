@@ -265,8 +265,6 @@ class Committer:
     def _perform(self, batch: Batch) -> None:
         with self._store.lock:
             batch.perform(self._store)
-            if batch.outage is None:
-                self._store.free_stranded()
             self._is_tidy = self._store.tidy()
 
     def _renew(self) -> None:

@@ -76,11 +76,9 @@ def take(edit: Edit, schedule: Schedule, wanted: Wanted) -> Chosen:
 def _free_sessions_of_the_gone(edit: Edit) -> None:
     edit.flush()
     gone = [id for id, absence in edit.workers.revoke_lapsed().items() if absence.is_final]
-    stranded = sorted(edit.workers.stranded)[:MOST_AT_ONCE]
-    for column, keys in (("adoptable = 1 AND claimant", gone), ("id", stranded)):
-        if keys:
-            condition = f"{column} IN ({placeholders(keys)}) LIMIT {MOST_AT_ONCE}"
-            free_or_refuse(edit, edit.lock_where(condition, keys))
+    if gone:
+        condition = f"adoptable = 1 AND claimant IN ({placeholders(gone)}) LIMIT {MOST_AT_ONCE}"
+        free_or_refuse(edit, edit.lock_where(condition, gone))
     edit.lines.update(unfilled_vacancies(edit.db))
     edit.flush()
 

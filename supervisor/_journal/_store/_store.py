@@ -101,19 +101,6 @@ class Store:
             self._next_merge = self.now + _MERGE_PAUSE
         return self._db.tidy(self.now) and self._merging.is_done and not self.workers.stranded
 
-    def free_stranded(self) -> None:
-        """Give up the sessions that failed transactions have left marked as this worker's, if it now can."""
-        ids = [id for id in self.workers.stranded if id not in self.workers.held]
-
-        def work(edit: Edit) -> None:
-            edit.lock(ids)
-            free_or_refuse(edit, [edit.rows[id] for id in ids if id in edit.rows])
-
-        if ids:
-            with contextlib.suppress(JournalError):
-                self._edit(work)
-                self.workers.stranded.difference_update(ids)
-
     def close(self) -> None:
         with self.lock:
             self._is_closed = True
@@ -132,6 +119,8 @@ class Store:
             self.workers.renew(is_heartbeat=is_heartbeat)
 
     def commit(self, asked: Commit) -> Committed:
+        """It first gives up the sessions that failed commits have left marked as this worker's."""
+        stranded = [id for id in self.workers.stranded if id not in self.workers.held]
         create = {each.id: each.at for each in asked.posts if isinstance(each.entry, e.Opened)}
         create |= {each.id: each.at for each in asked.claims}
         outbox = [message for each in asked.writes if each.release for message in each.release.outbox]
@@ -140,7 +129,9 @@ class Store:
         roots += [each.id for each in asked.posts if isinstance(each.entry, e.Opened)]
 
         def work(edit: Edit) -> Committed:
-            edit.lock([*ids, *asked.take_these], create=create, roots=roots)
+            edit.lock([*ids, *asked.take_these, *stranded], create=create, roots=roots)
+            if stranded:
+                free_or_refuse(edit, [edit.rows[id] for id in stranded if id in edit.rows])
             return Committed(
                 post(edit, asked.posts) if asked.posts else (),
                 write(edit, asked.writes) if asked.writes else (),
@@ -152,10 +143,12 @@ class Store:
         if asked.writes or asked.claims or asked.take_these or asked.takes:
             self.renew()
         try:
-            return self._edit(work)
+            committed = self._edit(work)
         except Exception:
             self.workers.stranded.update(each.id for each in asked.writes if each.release)
             raise
+        self.workers.stranded.difference_update(stranded)
+        return committed
 
     def forget(self, ids: Sequence[str]) -> Sequence[Exception | None]:
         self.renew()
@@ -276,11 +269,7 @@ class Store:
         edit, answer = (
             self._db.transact_lightly(attempt) if lightly else self._db.transact(attempt, write=True)
         )
-        me, rows = self.workers.me, edit.rows
-        self.workers.stranded -= edit.claimed | edit.news.versions.keys() - rows.keys()
-        self.workers.stranded -= {
-            id for id in self.workers.stranded if id in rows and rows[id].claimant != me
-        }
+        self.workers.stranded -= edit.claimed
         return answer
 
     def _reader(self) -> Reader:
