@@ -1,6 +1,8 @@
 """The time of day, for what must outlive a process: deadlines, and the times of entries."""
 
+import contextlib
 import datetime
+import math
 import time
 from collections.abc import Callable
 
@@ -78,5 +80,5 @@ class Alarm:
 
     async def sleep_until(self, when: float) -> None:
         """It may return early, since the time of day can be set or the machine sleep."""
-        with trio.move_on_after(_seconds_toward(when)):
+        with contextlib.nullcontext() if when == math.inf else trio.move_on_after(_seconds_toward(when)):
             await self._rung.wait()

@@ -277,7 +277,9 @@ def open_children(record: Record) -> list[str]:
     """The ids of the subagents that have yet to answer it, or of a workflow's children that have paused."""
     if record.steps:
         return [
-            step.child_id(index) for step in _awaited_steps(record.steps) for index in sorted(step.paused)
+            step.child_id(index)
+            for step in _awaited_steps(record.steps)
+            for index in sorted(step.reports.paused)
         ]
     return [record.key_of(call) for call in record.unanswered() if call.is_delegated]
 

@@ -583,7 +583,7 @@ class Record(Struct, eq=False, weakref=True):
         step = self.steps.by_position.get(report.position) if self.steps else None
         if self.steps is None or step is None:
             return
-        last = step.reports.get(report.index)
+        last = step.reports.latest.get(report.index)
         self.steps.take_report(step, report)
         if last is None:
             self._spend(report.usage, report.cost)

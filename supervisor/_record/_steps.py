@@ -1,79 +1,31 @@
 """What a workflow's entries add up to: its steps, by name. A record has these once it has a step."""
 
-from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from ...agents import Message
 from . import entries as e
 
 
-class Step(Struct, eq=False):
-    began: e.StepBegan
-    position: int
-    since: float
-    """When it began, or was last reopened."""
-    ended: e.StepEnded | None = None
-    order: int = 0
-    """The place of its outcome among all that have come."""
-    scope_ends_at: float | None = None
-    expired_order: int | None = None
-    """If a deadline passed first, the place of that."""
-    next_position: int = 0
-    """The record's, when it ended. If that has grown, a later step has begun."""
-    result: Message | None = None
-    """What its call came to."""
-    is_spawned: bool = False
-    reports: dict[int, e.ChildStopped] = field(default_factory=dict[int, e.ChildStopped])
-    """Each child's latest, by index."""
-    outcomes: dict[int, e.ChildStopped] = field(default_factory=dict[int, e.ChildStopped])
-    """The reports as they were when it ended. A child that is resumed later does not change them."""
-    completed: set[int] = field(default_factory=set[int])
-    failed: dict[int, None] = field(default_factory=dict[int, None])
-    paused: set[int] = field(default_factory=set[int])
+class Reports(Struct, eq=False):
+    """What one step's children have reported, by their indices."""
+
+    latest: dict[int, e.ChildStopped] = {}
+    completed: set[int] = set()
+    failed: dict[int, None] = {}
+    paused: set[int] = set()
     """A child is in one of these three, or else is moving. Those that failed first come first."""
-    failures: list[int] = field(default_factory=list[int])
+    failures: list[int] = []
     """The child of each report of a failure so far."""
-    first_runs: dict[int, int] = field(default_factory=dict[int, int])
+    first_runs: dict[int, int] = {}
     """For a child that has been reopened, the run from which its restarts are counted."""
 
-    @property
-    def name(self) -> str:
-        return self.began.name
+    def copy(self) -> "Reports":
+        return Reports(*(each.copy() for each in astuple(self)))
 
-    @property
-    def moving(self) -> int:
-        return len(self.began.jobs) - len(self.completed) - len(self.failed) - len(self.paused)
-
-    @property
-    def given_order(self) -> int | None:
-        """Where a pass hears of it. `None` while it is open, and if the function cancels it by itself."""
-        if self.expired_order is not None:
-            return self.expired_order
-        return None if self.ended is None or self.ended.how == "cancelled" else self.order
-
-    def copy(self) -> "Step":
-        if not self.began.jobs:  # Only children fill the collections.
-            return replace(self)
-        return replace(
-            self,
-            reports=self.reports.copy(),
-            completed=self.completed.copy(),
-            failed=self.failed.copy(),
-            paused=self.paused.copy(),
-            failures=self.failures.copy(),
-            first_runs=self.first_runs.copy(),
-        )
-
-    def child_id(self, index: int) -> str:
-        began = self.began
-        return began.jobs[index].id or (began.prefix if began.step == "run" else f"{began.prefix}/{index}")
-
-    def not_completed(self) -> list[int]:
-        return [index for index in range(len(self.began.jobs)) if index not in self.completed]
-
-    def take_report(self, report: e.ChildStopped) -> None:
+    def add(self, report: e.ChildStopped) -> None:
         index = report.index
-        self.reports[index] = report
+        self.latest[index] = report
         self.completed.discard(index)
         self.failed.pop(index, None)
         self.paused.discard(index)
@@ -86,16 +38,67 @@ class Step(Struct, eq=False):
             self.failures.append(index)
 
 
+_NO_REPORTS = Reports()
+"""Shared by the steps that have no children, of which a workflow may have very many."""
+
+
+class Step(Struct, eq=False, gc=False):
+    began: e.StepBegan
+    position: int
+    since: float
+    """When it began, or was last reopened."""
+    reports: Reports
+    ended: e.StepEnded | None = None
+    order: int = 0
+    """The place of its outcome among all that have come."""
+    scope_ends_at: float | None = None
+    expired_order: int | None = None
+    """If a deadline passed first, the place of that."""
+    next_position: int = 0
+    """The record's, when it ended. If that has grown, a later step has begun."""
+    result: Message | None = None
+    """What its call came to."""
+    is_spawned: bool = False
+    outcomes: dict[int, e.ChildStopped] = {}
+    """The latest reports when it ended. A child that is resumed later does not change them."""
+
+    @property
+    def name(self) -> str:
+        return self.began.name
+
+    @property
+    def moving(self) -> int:
+        reports = self.reports
+        return len(self.began.jobs) - len(reports.completed) - len(reports.failed) - len(reports.paused)
+
+    @property
+    def given_order(self) -> int | None:
+        """Where a pass hears of it. `None` while it is open, and if the function cancels it by itself."""
+        if self.expired_order is not None:
+            return self.expired_order
+        return None if self.ended is None or self.ended.how == "cancelled" else self.order
+
+    def copy(self) -> "Step":
+        return replace(self, reports=self.reports.copy() if self.began.jobs else _NO_REPORTS)
+
+    def child_id(self, index: int) -> str:
+        began = self.began
+        return began.jobs[index].id or (began.prefix if began.step == "run" else f"{began.prefix}/{index}")
+
+    def not_completed(self) -> list[int]:
+        return [index for index in range(len(self.began.jobs)) if index not in self.reports.completed]
+
+
 class Steps(Struct, eq=False):
     """Those of one turn."""
 
-    by_name: dict[str, Step] = field(default_factory=dict[str, Step])
-    by_position: dict[int, Step] = field(default_factory=dict[int, Step])
-    open: dict[int, Step] = field(default_factory=dict[int, Step])
+    by_name: dict[str, Step] = {}
+    by_position: dict[int, Step] = {}
+    open: dict[int, Step] = {}
     """By position."""
-    outcomes: list[Step] = field(default_factory=list[Step])
+    outcomes: list[Step] = []
     """In the order in which they came."""
-    reported: list[int] = field(default_factory=list[int])
+    reported: list[int] = []
     """The position of the step of each report so far."""
     size: int = 0
     """How many steps and children there are."""
@@ -120,13 +123,13 @@ class Steps(Struct, eq=False):
         )
 
     def begin(self, entry: e.StepBegan, position: int) -> None:
-        step = self.by_name[entry.name] = Step(entry, position, entry.at)
-        self.by_position[position] = self.open[position] = step
+        step = Step(entry, position, entry.at, Reports() if entry.jobs else _NO_REPORTS)
+        self.by_name[entry.name] = self.by_position[position] = self.open[position] = step
         self.size += 1 + len(entry.jobs)
         self.idled = None
 
     def take_report(self, step: Step, report: e.ChildStopped) -> None:
-        step.take_report(report)
+        step.reports.add(report)
         self.reported.append(step.position)
         if self.idled:
             countdown = self.idled.countdown - 1
@@ -134,16 +137,16 @@ class Steps(Struct, eq=False):
             self.idled = None if is_news else replace(self.idled, countdown=countdown)
 
     def restart(self, entry: e.Restarted) -> None:
-        step = self.by_position[entry.position]
-        if step.reports[entry.index].run == entry.run:  # Or else it has stopped again already.
-            del step.failed[entry.index]
+        reports = self.by_position[entry.position].reports
+        if reports.latest[entry.index].run == entry.run:  # Or else it has stopped again already.
+            del reports.failed[entry.index]
 
     def end(self, entry: e.StepEnded, result: Message | None, next_position: int) -> None:
         step = self.by_name[entry.name]
         del self.open[step.position]
         step.ended = entry
         step.result = result
-        step.outcomes = step.reports.copy()
+        step.outcomes = step.reports.latest.copy()
         step.order = len(self.outcomes)
         step.next_position = next_position
         self.outcomes.append(step)
@@ -179,7 +182,8 @@ class Steps(Struct, eq=False):
                 continue
             step.ended = step.scope_ends_at = step.expired_order = None
             step.since = entry.at
-            step.first_runs |= {index: step.reports[index].run + 1 for index in step.failed}
+            for index in step.reports.failed:
+                step.reports.first_runs[index] = step.reports.latest[index].run + 1
             self.open[step.position] = step
         self.to_retry = self.to_reopen = ()
 

@@ -87,7 +87,7 @@ class ChildJob(_Part, frozen=True):
     metadata: dict[str, Any] | None = None
 
 
-class _Entry(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="kind", tag=str.lower):
+class _Entry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, tag_field="kind", tag=str.lower):
     pass
 
 

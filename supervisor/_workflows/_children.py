@@ -78,11 +78,13 @@ class Children:
             await self._spawn(step)
         if not self._is_attached:
             self._is_attached = True
-            self._attach(step, [it for it in step.not_completed() if it not in step.failed], is_new=is_new)
+            self._attach(
+                step, [it for it in step.not_completed() if it not in step.reports.failed], is_new=is_new
+            )
         if (one_too_many := await self._deal_with_failures(step)) is not None:
             await self.cancel(step)
             self._run.claim.add(e.StepEnded(step.name, "failed", one_too_many))
-        elif not (step.moving or step.paused):
+        elif not (step.moving or step.reports.paused):
             self._run.claim.add(e.StepEnded(step.name, "done"))
         elif wall_time() >= step.since + self._timeout:
             await self.cancel(step)
@@ -216,9 +218,8 @@ class Children:
         is_spent = run.services.ledger.is_spent_for(run.rank.group)
         for index in indices:
             spec = step.began.jobs[index].spec or step.began.spec
-            is_over_budget = (
-                is_spent and index in step.paused and step.reports[index].ended.reason == "budget"
-            )
+            is_paused = index in step.reports.paused
+            is_over_budget = is_spent and is_paused and step.reports.latest[index].ended.reason == "budget"
             if is_over_budget or (is_served and spec and spec.queue != _NOBODYS and spec.agent == name):
                 continue
             own = self._options_of(step.began.jobs[index], index)
@@ -250,29 +251,29 @@ class Children:
 
     async def _deal_with_failures(self, step: Step) -> int | None:
         """Restart the children that have failed, or give them up. Returns any that is not tolerated."""
-        while self._failures_seen < len(step.failures):
-            index = step.failures[self._failures_seen]
+        while self._failures_seen < len(step.reports.failures):
+            index = step.reports.failures[self._failures_seen]
             self._failures_seen += 1
-            if index in step.failed and self._may_restart(step, index):
+            if index in step.reports.failed and self._may_restart(step, index):
                 await self._restart(step, index)
-            elif index in step.failed:
+            elif index in step.reports.failed:
                 self._given_up[index] = None
             if len(self._given_up) > self._tolerate:  # Unless someone has resumed one of them since.
-                self._given_up = {each: None for each in self._given_up if each in step.failed}
+                self._given_up = {each: None for each in self._given_up if each in step.reports.failed}
             if len(self._given_up) > self._tolerate:
                 return index
         return None
 
     def _may_restart(self, step: Step, index: int) -> bool:
         """One that was cancelled goes on only if the workflow has been resumed since."""
-        report = step.reports[index]
-        used = report.run - step.first_runs.get(index, 1)
+        report = step.reports.latest[index]
+        used = report.run - step.reports.first_runs.get(index, 1)
         allowed = 0 if report.ended.status == "cancelled" else self._restarts
         return used < allowed and report.ended.reason != "blocked"
 
     async def _restart(self, step: Step, index: int) -> None:
-        id, number = step.child_id(index), step.reports[index].run
-        attempt = number - step.first_runs.get(index, 1) + 1
+        id, number = step.child_id(index), step.reports.latest[index].run
+        attempt = number - step.reports.first_runs.get(index, 1) + 1
         policy = self._run.config.policy
         not_before = (
             wall_time() + backoff(attempt, policy.initial_delay, policy.max_delay) if attempt else None

@@ -9,7 +9,7 @@ Invariants:
 """
 
 import contextvars
-import heapq
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
@@ -24,14 +24,15 @@ from .._record import entries as e
 from .._run import RunContext
 from .._sessions import check_label, read_descendants
 from .._time import Alarm, wall_time
-from ._tasks import awaits_the_world, expire_deadline, is_runnable, tasks_in
+from ._order import Order
+from ._slot import Slot
+from ._tasks import Tasks, expire_deadline
 
 _LINGER = 0.02  # Seconds that it stays loaded with nothing to do, for each step or child so far.
 _LONGEST_LINGER = 30
 _QUICK_TO_REPLAY = 50  # Steps and children. So few are not worth keeping loaded for a person.
 _SHORT = 60  # Seconds. It stays loaded for a cancel scope's deadline that is no further off.
 _WRITE_DELAY = 0.002  # Seconds, so that one step's end and the next one's start share a commit.
-_MOST_TURNS = 100  # Of Trio's loop, for the function's tasks to come to rest in.
 
 _advancing: contextvars.ContextVar["Pass | None"] = contextvars.ContextVar("advancing", default=None)
 """Set in the tasks that do a step's work, such as the function of a `flow.call`."""
@@ -86,22 +87,16 @@ class Pass:
         """The steps that had ended when the function cancelled them, so that it never had their outcomes."""
         self._names: set[str] = set()
         self._requests: dict[str, _Request] = {}
-        self._in_steps: set[trio.lowlevel.Task] = set()
         self._unstarted: list[_Request] = []
-        self._ready: list[tuple[int, str]] = []
-        """A heap of the outcomes that are asked for, by their order."""
+        self._order = Order(self._steps, self._requests)
         self._were_cancelled: dict[str, _Request] = {}
         """Steps that an earlier pass cancelled. They wait for this one to do the same."""
         self._timed: dict[str, _Request] = {}
         """The started steps that anything but a child's report may move on."""
         self._busy = 0
-        self._calls = 0
-        """How many steps are being advanced or cancelled, and how many of those are calls."""
-        self._taking_slot = trio.Lock()
-        self._next_order = 0
-        self._recorded = len(self._steps.outcomes)
+        """How many steps are being advanced or cancelled."""
+        self._slot = Slot(run)
         self._reports_seen = len(self._steps.reported)
-        self._gap_ends_at = NEVER
         self._is_out_of_tokens = False
         self._is_over = False
         self._alarm = Alarm()
@@ -111,10 +106,11 @@ class Pass:
         shield = trio.CancelScope(shield=True)  # So that the function's own cancels can be told from ours.
         self.run.on_change = self._alarm.ring
         self.run.claim.write_delay = _WRITE_DELAY
-        async with open_plain_nursery() as self._workers, open_plain_nursery() as self._function:
-            self._function.start_soon(self._call, function, shield)
+        async with open_plain_nursery() as self._workers, open_plain_nursery() as nursery:
+            self._tasks = Tasks(nursery)
             try:
-                is_idle = await self._drive()
+                with self._tasks.running(functools.partial(self._call, function, shield)):
+                    is_idle = await self._drive()
             finally:
                 self._is_over = True
                 shield.cancel()
@@ -139,7 +135,6 @@ class Pass:
             raise ConfigError(f"the step {name!r}: {error}") from None
         request = _Request(name, work, trio.lowlevel.current_task(), trio.current_effective_deadline())
         self._requests[name] = request
-        self._in_steps.add(request.task)
         self._sort(request)
         try:
             await request.given.wait()
@@ -163,21 +158,25 @@ class Pass:
     def _is_stopping(self) -> bool:
         return bool(self.returned) or self.run.is_handing_over or self._is_out_of_tokens
 
+    @property
+    def _may_start(self) -> bool:
+        return not (self._order.first() or self._is_stopping)
+
     async def _drive(self) -> bool:
         """Returns whether it has recorded that it is idle."""
         pause = 0.005
         while True:
-            await self._let_tasks_run()
+            await self._tasks.let_run()
             self._alarm.reset()
             if self._give_next_outcome():
                 continue
-            if not (self._ready or self._is_stopping):
+            if self._may_start:
                 self._start_steps()
             if self._busy:
                 await self._sleep_until(self._next_due())
             elif self._is_stopping:
                 return False
-            elif self._ready or not self._requests or not self._is_at_rest():
+            elif self._order.first() or not self._requests or not self._is_at_rest():
                 await self._sleep_until(min(self._next_due(), wall_time() + pause))
                 pause = 0.005 if self._alarm.has_rung else min(2 * pause, 1)
             elif self._were_cancelled:  # The function has changed, and cancels them no more.
@@ -186,46 +185,25 @@ class Pass:
                 self._record_idle()
                 return True
 
-    async def _let_tasks_run(self) -> None:
-        for _ in range(_MOST_TURNS):
-            await trio.lowlevel.checkpoint()
-            if not any(map(is_runnable, tasks_in(self._function, ()))):
-                return
-
     def _is_at_rest(self) -> bool:
         """Whether only a step's outcome, or a distant deadline, can move the function on."""
         soon = trio.current_time() + _SHORT
-        return all(request.deadline >= soon for request in self._requests.values()) and self._are_tasks_idle()
-
-    def _are_tasks_idle(self) -> bool:
-        others = tasks_in(self._function, self._in_steps)
-        return not any(is_runnable(task) or awaits_the_world(task) for task in others)
+        return self._tasks.are_idle() and all(request.deadline >= soon for request in self._requests.values())
 
     def _give_next_outcome(self) -> bool:
-        while self._ready and self._ready[0][1] not in self._requests:
-            heapq.heappop(self._ready)
-        if not self._ready:
+        if (name := self._order.first()) is None:
             return False
-        order, name = self._ready[0]
         request = self._requests[name]
-        if self._may_be_out_of_turn(order) and request.deadline == NEVER:
-            self._gap_ends_at = min(self._gap_ends_at, wall_time() + _SHORT)
-            if wall_time() < self._gap_ends_at:
-                return False
-        heapq.heappop(self._ready)
-        self._gap_ends_at = NEVER
-        self._next_order = max(self._next_order, order + 1)
-        if self._steps.by_name[name].expired_order == order and request.deadline < NEVER:
+        place = self._order.take_first(
+            may_wait=lambda: request.deadline == NEVER and not self._tasks.are_idle()
+        )
+        if place is None:
+            return False
+        if self._steps.by_name[name].expired_order == place and request.deadline < NEVER:
             expire_deadline(request.task)
         else:
             self._give(request)
         return True
-
-    def _may_be_out_of_turn(self, order: int) -> bool:
-        """Whether the function may yet ask for an earlier outcome. It never will if that step was dropped."""
-        while self._next_order < order and not self._steps.is_given_at(self._next_order):
-            self._next_order += 1
-        return self._next_order < order < self._recorded and not self._are_tasks_idle()
 
     def _start_steps(self) -> None:
         """Begin the new steps, and advance those for which something has come."""
@@ -266,9 +244,7 @@ class Pass:
         return min(request.work.due_at(self._steps.by_name[request.name]), self._scope_ends_at(request))
 
     def _next_due(self) -> float:
-        if self._ready or self._is_stopping:
-            return NEVER
-        return min(map(self._due_at, self._timed.values()), default=NEVER)
+        return min(map(self._due_at, self._timed.values()), default=NEVER) if self._may_start else NEVER
 
     # Waiting, loaded or not.
 
@@ -288,20 +264,9 @@ class Pass:
         return self._alarm.has_rung or due <= until
 
     async def _sleep_until(self, when: float) -> None:
-        """Or until something changes. It keeps its slot only for calls, or it could starve its children."""
-        root = self.run.root
-        if not self._calls:
-            root.permits.release()
-            root.services.leave_room(root.id)
+        """Or until something changes."""
+        self._slot.leave_if_unused()
         await self._alarm.sleep_until(when)
-
-    async def _take_slot(self) -> None:
-        root = self.run.root
-        if not root.permits.is_running:
-            with self.run.clock:
-                async with self._taking_slot:
-                    if not root.permits.is_running:
-                        await root.permits.run(root.rank)
 
     def _record_idle(self) -> None:
         steps = self._steps
@@ -341,7 +306,7 @@ class Pass:
         """Put a request where the state of its step says that it belongs."""
         step = self._steps.by_name.get(request.name)
         if step and step.given_order is not None and (step.ended or request.deadline < NEVER):
-            heapq.heappush(self._ready, (step.given_order, request.name))
+            self._order.add(step.given_order, request.name)
         elif step and step.ended:
             self._were_cancelled[request.name] = request
         else:
@@ -355,7 +320,6 @@ class Pass:
     def _forget(self, request: _Request) -> None:
         for table in (self._requests, self._timed, self._were_cancelled):
             table.pop(request.name, None)
-        self._in_steps.discard(request.task)
 
     def _cancel(self, request: _Request) -> None:
         self._forget(request)
@@ -377,7 +341,7 @@ class Pass:
             request.busy = trio.CancelScope()
             self._timed.pop(request.name, None)
             self._busy += 1
-            self._calls += step.began.step == "call"
+            self._slot.calls += step.began.step == "call"
             self._workers.start_soon(self._advance, request, step, request.busy)
 
     @protected
@@ -386,7 +350,7 @@ class Pass:
         try:
             with scope:
                 if step.began.step == "call":
-                    await self._take_slot()
+                    await self._slot.take()
                 while request.is_stale and step.ended is None and not request.is_cancelled:
                     request.is_stale = False
                     await request.work.advance(step)
@@ -403,7 +367,7 @@ class Pass:
             self._timed[request.name] = request
         request.busy = None
         self._busy -= 1
-        self._calls -= step.began.step == "call"
+        self._slot.calls -= step.began.step == "call"
         self._alarm.ring()
 
     @protected

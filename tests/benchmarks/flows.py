@@ -1,13 +1,14 @@
 """One process of the benchmark of workflows: `flows.py WHO URL SHAPE COUNT`. The peers' Python runs it too.
 
-`steps` is a workflow of calls in a row, and `crowd` is as many calls in 50 such workflows at once. `children`
-fans out to children that each make one model call, or for DBOS one step. `sleepers` are workflows that each
-sleep for a day. All the calls return at once.
+`steps` is a workflow of calls in a row, and `crowd` is as many calls in 50 such workflows at once.
+`branches` is as many calls side by side in one. `children` fans out to children that each make one model
+call, or for DBOS one step. `sleepers` are workflows that each sleep for a day. All the calls return at once.
 
 It prints a line when it is warm, and waits for one. Then it does the work, and prints its figures as JSON.
 With the shape `help` it is only a second worker. WHO is `creche`, `dbos` or `bare`.
 """
 
+import functools
 import json
 import os
 import resource
@@ -55,6 +56,13 @@ async def creche(url, shape, count):
     async def steps(flow, count: int) -> int:
         return len([await flow.call(f"step {number}", act, number=number) for number in range(count)])
 
+    @workflow
+    async def branches(flow, count: int) -> int:
+        async with trio.open_nursery() as nursery:
+            for number in range(count):
+                nursery.start_soon(functools.partial(flow.call, f"step {number}", act, number=number))
+        return count
+
     @workflow(agents=[writer])
     async def children(flow, count: int) -> int:
         return len(await flow.map("write", writer, ["go"] * count))
@@ -80,7 +88,7 @@ async def creche(url, shape, count):
         while (await sessions.counts()).get("waiting", 0) < asleep + count:
             await trio.sleep(0.5)
 
-    async with open_supervisor(journal=url, agents=[steps, children, sleepers]) as supervisor:
+    async with open_supervisor(journal=url, agents=[steps, branches, children, sleepers]) as supervisor:
         sessions = supervisor.sessions
         if shape == "help":
             print(flush=True)

@@ -178,7 +178,8 @@ def one_workflow(who, server, shape, count, *, is_helped=False):
 def workflows(bench):
     """A workflow's steps and children beside DBOS's, and how they grow."""
     small, large = bench.scaled(1000), bench.scaled(10_000)
-    cases = [("creche", shape, count, False) for shape in ("steps", "children") for count in (small, large)]
+    shapes = ("steps", "branches", "children")
+    cases = [("creche", shape, count, False) for shape in shapes for count in (small, large)]
     cases += [("creche", "children", large, True)]
     cases += [("bare", "steps", small, False)]
     cases += [("dbos", shape, small, False) for shape in ("steps", "children") if bench.peers]

@@ -902,3 +902,17 @@ async def test_bytes_are_refused_and_never_come_back_as_text():
     assert result.status == "failed"
     assert "the step 'size'" in str(result.error)
     assert "JSON has no bytes" in str(result.error)
+
+
+@pytest.mark.parametrize(("is_its_own", "unloaded_at"), [(True, 500), (False, 0)])
+async def test_only_a_task_of_its_own_that_sleeps_keeps_it_loaded(
+    is_its_own, unloaded_at, nursery, autojump_clock
+):
+    @workflow
+    async def patient(flow: Flow, _: str) -> str:
+        async with trio.open_nursery() as own:
+            (own if is_its_own else nursery).start_soon(trio.sleep, 500)
+            return await flow.wait("reply")
+
+    assert (await run(patient)).reason == "signal"
+    assert trio.current_time() == pytest.approx(unloaded_at, abs=2)
