@@ -69,7 +69,7 @@ class Scheduler:
         self._context = contextvars.copy_context()
         self._backed_off: dict[str, float] = {}
         """Until when each is passed over."""
-        self._next_claims: dict[str, tuple[Claim, float]] = {}
+        self._next_claims: dict[str, Claim] = {}
         """Those that were claimed while a runner here had yet to let go, or to find them claimed."""
         self._poll: trio.Event | None = None
         self._next_poll = trio.Event()
@@ -117,8 +117,8 @@ class Scheduler:
         self.leave_room(runner.id)
         if runner.request.is_adopted and runner.could_not_go_on:
             self._back_off(runner.id, wall_time() + BACK_OFF)
-        if waiting := self._next_claims.pop(runner.id, None):
-            self._dispatch(*waiting)
+        if claim := self._next_claims.pop(runner.id, None):
+            self._dispatch(claim)
 
     def leave_room(self, id: str) -> None:
         if id in self._adopted:
@@ -164,7 +164,6 @@ class Scheduler:
                 self.attached.set_due(id, wall_time() + _AFTER_AN_ERROR)
 
     async def _claim_those_due(self, ids: Sequence[str]) -> None:
-        now = wall_time()
         never_due: list[str] = []
         for id, answer in zip(ids, await self._journal.take_these(ids), strict=True):
             if answer is None or answer == NEVER:
@@ -172,7 +171,7 @@ class Scheduler:
             elif isinstance(answer, (int, float)):
                 self.attached.set_due(id, answer)
             else:
-                self._dispatch(answer, now)
+                self._dispatch(answer)
         for id, info in zip(
             never_due, await self._journal.infos(never_due) if never_due else (), strict=True
         ):
@@ -208,10 +207,9 @@ class Scheduler:
         return next_at if self._is_full else min(next_at, taken.next_at)
 
     async def _take(self, agents: Collection[str], limit: int) -> Taken:
-        now = wall_time()
         taken = await self._journal.take(agents=agents, queue=self._queue, limit=limit, skip=self._backed_off)
         for claim in taken.claims:
-            self._dispatch(claim, now)
+            self._dispatch(claim)
         return taken
 
     def _provider_problems(self) -> dict[str, str]:
@@ -240,31 +238,31 @@ class Scheduler:
 
     # Running what it has claimed.
 
-    def _dispatch(self, claim: Claim, claimed_at: float) -> None:
+    def _dispatch(self, claim: Claim) -> None:
         record = claim.record
         if record.id in self._live:
-            self._next_claims[record.id] = claim, claimed_at
+            self._next_claims[record.id] = claim
         elif not self.will_run(record):
             self._nursery.start_soon(self._give_back, claim)
         elif attached := self.attached.remove(record.id):
-            request = RunRequest(attached.session, attached.config, Intent("due"), None, claim, claimed_at)
+            request = RunRequest(attached.session, attached.config, Intent("due"), None, claim)
             attached.context.run(self.run_soon, request)
         elif record.id in self._backed_off:
             self._nursery.start_soon(self._give_back, claim)
         elif state_of_run(record) == Suspended("budget") and not record.run.cancelling:
-            self._nursery.start_soon(self._adopt_if_there_is_money, claim, claimed_at)
+            self._nursery.start_soon(self._adopt_if_there_is_money, claim)
         else:
-            self._adopt(claim, claimed_at)
+            self._adopt(claim)
 
-    def _adopt(self, claim: Claim, claimed_at: float) -> None:
+    def _adopt(self, claim: Claim) -> None:
         record = claim.record
         session = SessionState(record.id, False, record.metadata, None, next(ages), uses_deps_hook=True)
         config = config_for(self._services.agents[record.agent], self._defaults)
-        request = RunRequest(session, config, Intent("due"), None, claim, claimed_at, is_adopted=True)
+        request = RunRequest(session, config, Intent("due"), None, claim, is_adopted=True)
         self._context.run(self.run_soon, request)
 
     @protected
-    async def _adopt_if_there_is_money(self, claim: Claim, claimed_at: float) -> None:
+    async def _adopt_if_there_is_money(self, claim: Claim) -> None:
         """That is not in the record, and another worker's cap may be higher."""
         id = claim.record.id
         until = wall_time() + _AFTER_AN_ERROR
@@ -276,7 +274,7 @@ class Scheduler:
                 self._back_off(id, until)
                 await self._give_back(claim)
             else:
-                self._adopt(claim, claimed_at)
+                self._adopt(claim)
 
     def run_soon(self, request: RunRequest) -> None:
         if request.is_adopted:

@@ -110,6 +110,14 @@ class DurableClaim:
         if self._error:
             raise self._error
 
+    async def take_inbox(self) -> None:
+        self._written = self._writer.write_soon(self)  # Not one that is under way already.
+        await self._wait_for_write()
+        while self._outage:
+            await self._wait_for_write()
+        if self._error:
+            raise self._error
+
     async def confirm(self) -> None:
         while self._error is None:
             lease = self._writer.lease

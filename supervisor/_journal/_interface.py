@@ -136,6 +136,9 @@ class Claim(Protocol):
         later, then go to its inbox. Raises `JournalError` on damage, or after `limit_waits`.
         """
 
+    async def take_inbox(self) -> None:
+        """Wait until the record has every inbox entry that is stored by now. Raises as `flush` does."""
+
     async def confirm(self) -> None:
         """Call it before every model and tool call. It costs nothing while the worker's lease surely stands.
 

@@ -523,6 +523,9 @@ class _Claim(Struct, eq=False):
     async def flush(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
 
+    async def take_inbox(self) -> None:
+        """Each entry is taken as it is posted."""
+
     async def confirm(self) -> None:
         """Nobody can take a session over."""
 

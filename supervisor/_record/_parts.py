@@ -30,6 +30,8 @@ class OpenCall(Struct, eq=False):
     awaited: e.Awaited | None = None
     outcome: Message | None = None
     """What its wait came to, until that is reviewed and becomes its result."""
+    verdict: e.Verdict | None = None
+    """If that is a signal's value, what the review hooks said of it before it was stored."""
     result: Message | None = None
     forwarded: tuple[tuple[str, e.Signalled], ...] = ()
     """The signals that were set aside for its subagents, each with the id of the one that is to have it."""

@@ -472,18 +472,17 @@ class Record(Struct, eq=False, weakref=True):
             self.calls[entry.position].awaited = entry
 
     def _resolve(self, entry: e.Resolved) -> None:
+        awaited = self.awaited_reply if entry.position is None else self.calls[entry.position].awaited
+        signal = self._take_signal(awaited.name, awaited.position) if entry.signalled and awaited else None
+        if awaited and awaited.name and not entry.signalled:
+            self.timed_out += (awaited.name,)
         if entry.position is None:
-            awaited = self.awaited_reply
             self.awaited_reply = None
         else:
             call = self.calls[entry.position]
-            awaited = call.awaited
             call.awaited = None
             call.outcome = entry.result
-        if entry.signalled and awaited:
-            self._take_signal(awaited.name, awaited.position)
-        elif awaited and awaited.name:
-            self.timed_out += (awaited.name,)
+            call.verdict = signal.verdict if signal else None
 
     def _add_unknown(self, entry: e.Unknown) -> None:
         if all(each.key != entry.key for each in self.run.unknown):

@@ -3,23 +3,21 @@
 from ._authorisation import authorise_calls
 from ._context import RunContext, Services
 from ._deps import DepsHook, DepsMaker
-from ._handoff import Handoff, agents_by_name, agents_within, handoff
+from ._handoff import agents_by_name, agents_within, handoff
 from ._invocation import note_unknown
 from ._mail import mail_tool
 from ._model import choices_for, provider_problem
 from ._request import RunRequest, shape_of
-from ._results import answer, begin_wait, deliver, result_to_deliver
+from ._results import answer, begin_wait, deliver, deliver_outcome, end_wait
 from ._reviews import review_inputs
 from ._runner import Runner, enclosing_services
 from ._state import SessionState, ages, session_for
-from ._subagent import Delegate, subagent
+from ._subagent import subagent
 from ._tool_calls import call_function
 
 __all__ = [
-    "Delegate",
     "DepsHook",
     "DepsMaker",
-    "Handoff",
     "RunContext",
     "RunRequest",
     "Runner",
@@ -34,12 +32,13 @@ __all__ = [
     "call_function",
     "choices_for",
     "deliver",
+    "deliver_outcome",
     "enclosing_services",
+    "end_wait",
     "handoff",
     "mail_tool",
     "note_unknown",
     "provider_problem",
-    "result_to_deliver",
     "review_inputs",
     "session_for",
     "shape_of",

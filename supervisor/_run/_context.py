@@ -102,8 +102,6 @@ class RunContext(Struct, eq=False, kw_only=True):
     clock: Clock
     permits: Permits
     listeners: Listeners
-    claimed_at: float
-    """By the time of day. Every inbox entry that was made before this is in the record."""
     error: Exception | None = None
     """The exception behind a failure."""
     output: Any = UNREAD

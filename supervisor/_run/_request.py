@@ -37,8 +37,7 @@ class RunRequest(Struct, eq=False):
     intent: Intent
     parent: RunContext | None = None
     claim: Claim | None = None
-    claimed_at: float | None = None
-    """The scheduler comes with these two. For anyone else, the runner claims the session."""
+    """The scheduler comes with this. For anyone else, the runner claims the session."""
     is_adopted: bool = False
     """Whether it was claimed for `agents=`, so that all it needs is in its record."""
 

@@ -4,6 +4,7 @@ import attrs
 
 from ...agents import Chunk, Message, Wait
 from ...agents._agent import final_reply, final_tools_of
+from ...agents._base import dumps
 from ...agents._core import NO_USAGE
 from .._policy import shorten
 from .._record import OpenCall, Record
@@ -11,13 +12,14 @@ from .._record import entries as e
 from .._time import wall_time
 from ._context import RunContext
 from ._reviews import review_result
+from ._subagent import collect_signals
 
 
-async def deliver(run: RunContext, call: OpenCall, result: Message, verdict: e.Verdict | None = None) -> None:
+async def deliver(run: RunContext, call: OpenCall, result: Message) -> None:
     """Answer a call with text from outside, once that has passed its review."""
-    if not (run.config.review or run.record.holds or verdict):
+    if not (run.config.review or run.record.holds or call.verdict):
         await answer(run, call, result)
-    elif reviewed := await review_result(run, call, result, verdict):
+    elif reviewed := await review_result(run, call, result):
         await answer(run, call, *reviewed)
 
 
@@ -57,26 +59,35 @@ def begin_wait(run: RunContext, call: OpenCall, wait: Wait) -> None:
     run.claim.add(e.Awaited(call.position, kind, wait.name, deadline, wait.prompt, now))
 
 
-async def end_waits(run: RunContext) -> None:
-    """Answer the calls whose signal has come, whose time is up, or whose result a person has now seen.
+async def end_wait(run: RunContext, call: OpenCall) -> e.Resolved | None:
+    """Give a call its outcome, if it waits and its signal has come or its time is up.
 
-    A wait times out only if its deadline had passed when the session was claimed. So a signal that was
-    recorded in time always wins, even if it was sent from another process a moment ago.
+    A signal that was sent in time always wins, even if another process sent it a moment ago.
+    A workflow's outcomes are JSON, and a model's are words.
     """
-    record = run.record
-    for call in record.unanswered():
-        signal = record.signal_for(call.awaited) if call.awaited else None
-        if call.awaited:
-            _resolve(run, call, call.awaited)
-        if result := result_to_deliver(record, call):
-            await deliver(run, call, result, signal.verdict if signal else None)
+    record, awaited = run.record, call.awaited
+    if awaited is None:
+        return None
+    is_late = awaited.deadline is not None and awaited.deadline <= wall_time()
+    if is_late and awaited.name and not record.signal_for(awaited):
+        await collect_signals(run)
+    if signal := record.signal_for(awaited):
+        text = dumps(signal.value).decode() if record.steps else signal.text
+    elif is_late:
+        text = "null" if record.steps else _out_of_time(awaited.name)
+    else:
+        return None
+    resolved = e.Resolved(call.position, signal is not None, call.call.result(text))
+    run.claim.add(resolved)
+    return resolved
 
 
-def result_to_deliver(record: Record, call: OpenCall) -> Message | None:
-    """What a call has come to, if that has yet to pass its review."""
-    hold = record.hold_on("tool_result", call.position)
+async def deliver_outcome(run: RunContext, call: OpenCall) -> None:
+    """Deliver what an unanswered call has come to, if anything. A person may be seeing that first."""
+    hold = run.record.hold_on("tool_result", call.position)
     held = hold.asked.held if hold and hold.asked else None
-    return held.result if held else call.outcome
+    if result := held.result if held else call.outcome:
+        await deliver(run, call, result)
 
 
 def is_past_running(record: Record, call: OpenCall) -> bool:
@@ -85,14 +96,8 @@ def is_past_running(record: Record, call: OpenCall) -> bool:
     return is_held or call.awaited is not None or call.outcome is not None
 
 
-def _resolve(run: RunContext, call: OpenCall, awaited: e.Awaited) -> None:
-    if signal := run.record.signal_for(awaited):
-        run.claim.add(e.Resolved(call.position, True, call.call.result(signal.text)))
-    elif awaited.deadline is not None and awaited.deadline <= run.claimed_at:
-        text = (
-            f"The wait timed out: no signal {awaited.name!r} came." if awaited.name else "The wait is over."
-        )
-        run.claim.add(e.Resolved(call.position, False, call.call.result(text)))
+def _out_of_time(signal: str | None) -> str:
+    return f"The wait timed out: no signal {signal!r} came." if signal else "The wait is over."
 
 
 async def _take_child(run: RunContext, id: str) -> Record | None:

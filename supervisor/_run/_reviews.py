@@ -89,16 +89,10 @@ async def keep_stopped_reply(run: RunContext) -> None:
             await run.listeners.call_back_with(Chunk("content", kept))
 
 
-async def review_result(
-    run: RunContext, call: OpenCall, result: Message, verdict: e.Verdict | None
-) -> tuple[Message, e.Verdict] | None:
-    """A tool's result as the model may read it, or `None` while it is held for a person.
-
-    With a `verdict`, the hooks have seen it already.
-    """
-    outcome = await _outcome(
-        run, e.Held("tool_result", call.position, result), result.content, verdict=verdict
-    )
+async def review_result(run: RunContext, call: OpenCall, result: Message) -> tuple[Message, e.Verdict] | None:
+    """A tool's result as the model may read it, or `None` while it is held for a person."""
+    held = e.Held("tool_result", call.position, result)
+    outcome = await _outcome(run, held, result.content, verdict=call.verdict)
     if outcome is None:
         return None
     verdict, text = outcome

@@ -39,7 +39,6 @@ from .._policy import Audience, RunConfig, backoff, ending_for, is_killer, own_s
 from .._record import Descendants, Result, output_name, result_of
 from .._record import entries as e
 from .._sessions import close_calls, expire_approvals, outbox_for, read_descendants
-from .._time import wall_time
 from ._authorisation import check_has_tools
 from ._clock import Clock
 from ._context import RunContext, Services, program_of
@@ -215,7 +214,6 @@ class Runner:
     async def _open(self) -> Result | None:
         """Claim the session and open its run. If there is nothing to run now, return how it stands."""
         request, services = self.request, self._services
-        claimed_at = request.claimed_at or wall_time()
         claim = request.claim or await services.journal.claim(self.id)
         record = request.session.record = claim.record
         try:
@@ -234,10 +232,10 @@ class Runner:
         if request.must_queue(config):
             await claim.release()
             return result_of(record, ended=e.Ended("waiting", "queued"), index=request.session.index)
-        self._begin(claim, config.with_options(request.intent.passing_options), claimed_at)
+        self._begin(claim, config.with_options(request.intent.passing_options))
         return None
 
-    def _begin(self, claim: Claim, config: RunConfig, claimed_at: float) -> None:
+    def _begin(self, claim: Claim, config: RunConfig) -> None:
         session, parent = self.request.session, self.request.parent
         is_awaited = session.index is None and self.request.intent.kind != "due"
         audience = "service" if self.request.is_adopted else "caller" if is_awaited else "batch"
@@ -263,7 +261,6 @@ class Runner:
             listeners=Listeners(
                 claim.record, config, self._services.on_event, self._services.outlet, lineage
             ),
-            claimed_at=claimed_at,
             stopped_by=self._ending,
         )
         if parent:

@@ -1,5 +1,6 @@
 """Supervision trees: a tool that runs a child session inside its parent's task."""
 
+import itertools
 import re
 
 from msgspec import Struct
@@ -73,6 +74,17 @@ async def delegate(run: RunContext, call: OpenCall, to: Delegate, task: str) -> 
         run.error = result.error
         return e.Ended("failed", result.reason, str(result.error), paused=True)
     return failure(call.call, RunError(result))
+
+
+async def collect_signals(run: RunContext) -> None:
+    """Bring into a run's record each signal for its waits that has been sent so far, to it or above it."""
+    await run.claim.flush()
+    for below, above in itertools.pairwise(run.lineage):
+        await above.claim.take_inbox()
+        for call in above.record.unanswered():
+            if above.record.key_of(call) == below.id:
+                await _forward_signals(above, call)
+    await run.claim.take_inbox()
 
 
 async def _forward_signals(run: RunContext, call: OpenCall) -> None:

@@ -20,7 +20,7 @@ from ._context import RunContext
 from ._handoff import Handoff, hand_off
 from ._invocation import invoke, is_repeatable, repeat_of, wait_for_earlier_threads
 from ._mail import Mailer, send_mail
-from ._results import answer, begin_wait, deliver, end_waits
+from ._results import answer, begin_wait, deliver, deliver_outcome, end_wait
 from ._subagent import Delegate, delegate
 
 
@@ -36,8 +36,9 @@ async def run_tools(run: RunContext) -> e.Ended | None:
             return None
     turn = _Turn(run, [], [])
     await in_lanes(turn.take, authorised, _is_sequential)
-    if record.calls:
-        await end_waits(run)
+    for call in record.unanswered() if record.calls else ():
+        await end_wait(run, call)
+        await deliver_outcome(run, call)
     if not record.calls or record.run.cancelling:
         return None
     if trouble := next((pause for pause in turn.pauses if pause.status != "waiting"), None):

@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from ...agents import Agent, ConfigError, InvalidValue, OutcomeUnknown, Tool, ToolCall, Wait, tool
-from ...agents._base import check_number, check_type, digest, dumps, loads, recorded
+from ...agents._base import check_number, check_type, digest, loads, recorded
 from ...agents._core import followed_by
 from ...agents._schema import Output, hints_of, innermost
 from .._record import OpenCall, Step, step_goes_on_at
@@ -23,8 +23,9 @@ from .._run import (
     begin_wait,
     call_function,
     deliver,
+    deliver_outcome,
+    end_wait,
     note_unknown,
-    result_to_deliver,
 )
 from .._sessions import expire_approvals
 from .._time import wall_time
@@ -44,8 +45,9 @@ class _OneCall:
         call = self._call_of(step)
         if call.result:  # It was over, and only its end had yet to be recorded.
             self._end_by_result(step, call)
-        elif call.started:  # If the step is reopened, its call is made afresh.
-            await note_unknown(self._run, call)
+        elif call.started or call.outcome:  # If the step is reopened, its call is made afresh.
+            if call.started:
+                await note_unknown(self._run, call)
             await answer(self._run, call, call.cut_short("cancelled"))
 
     def due_at(self, step: Step) -> float:
@@ -72,21 +74,17 @@ class _OneCall:
     def _call_of(self, step: Step) -> OpenCall:
         return self._run.record.calls[step.position]
 
-    async def _end_wait(self, call: OpenCall, awaited: e.Awaited) -> bool | None:
-        """Returns whether a signal came, or `None` if the wait goes on. One that was sent in time wins."""
+    async def _expire_approval(self, call: OpenCall) -> None:
         run = self._run
-        if signal := run.record.signal_for(awaited):
-            run.claim.add(e.Resolved(call.position, True, call.call.result(dumps(signal.value).decode())))
-            return True
-        if awaited.deadline is None or awaited.deadline > wall_time():
-            return None
-        if awaited.name and awaited.deadline > run.claimed_at:
-            stored = await run.services.journal.read(run.id)
-            if stored and stored.record.signal_for(awaited):  # It is on its way from the inbox.
-                await trio.sleep(0.01)
-                return None
-        run.claim.add(e.Resolved(call.position, False))
-        return False
+        asking = run.record.hold_on("tool_result", call.position) or call
+        if asking.awaits_person and step_goes_on_at(run.record, call) <= wall_time():
+            await expire_approvals(run.services.journal, run.record)
+
+    async def _end_if_answered(self, step: Step, call: OpenCall) -> None:
+        if call.result is None:
+            await deliver_outcome(self._run, call)
+        if call.result:
+            self._end_by_result(step, call)
 
 
 class Waiting(_OneCall):
@@ -100,17 +98,18 @@ class Waiting(_OneCall):
 
     async def advance(self, step: Step) -> None:
         call = self._call_of(step)
-        assert call.awaited
-        is_signalled = await self._end_wait(call, call.awaited)
-        if is_signalled is not None:
-            is_done = is_signalled or step.began.step == "sleep"
-            self._run.claim.add(e.StepEnded(step.name, "done" if is_done else "timed_out"))
+        await self._expire_approval(call)
+        resolved = await end_wait(self._run, call)
+        if resolved and not resolved.signalled:
+            self._run.claim.add(e.StepEnded(step.name, "timed_out" if self._wait.name else "done"))
+        else:
+            await self._end_if_answered(step, call)
 
     def outcome(self, step: Step) -> Any:
         assert step.ended
-        if step.ended.how != "done":
+        if step.ended.how in ("timed_out", "cancelled"):
             raise StepTimeout(step.name, f"got no signal {self._wait.name!r} in time")
-        return loads(step.result.content) if step.result else None
+        return _value_of(step, None) if step.result else None
 
 
 class Approving(_OneCall):
@@ -140,7 +139,7 @@ class Approving(_OneCall):
 
     async def advance(self, step: Step) -> None:
         call = self._call_of(step)
-        await _expire(self._run, call)
+        await self._expire_approval(call)
         if decided := call.decided:
             how = "done" if decided.allowed else "timed_out" if decided.expired else "denied"
             self._run.claim.add(e.StepEnded(step.name, how))
@@ -172,7 +171,7 @@ class Calling(_OneCall):
 
     async def advance(self, step: Step) -> None:
         run, call = self._run, self._call_of(step)
-        await _expire(run, run.record.hold_on("tool_result", call.position) or call)
+        await self._expire_approval(call)
         for authorised in await authorise_calls(run, self._callee.agent, [call]):
             if not call.awaits_person:
                 async with self._turns if authorised.tool.sequential else contextlib.nullcontext():
@@ -181,37 +180,26 @@ class Calling(_OneCall):
                     begin_wait(run, call, result)
                 elif result:
                     await deliver(run, call, result)
-        if call.awaited and await self._end_wait(call, call.awaited) is False:
-            await answer(run, call, call.call.result("null"))
-        if call.result is None and (result := result_to_deliver(run.record, call)):
-            await deliver(run, call, result)
-        if call.result:
-            self._end_by_result(step, call)
+        await end_wait(run, call)
+        await self._end_if_answered(step, call)
 
     def outcome(self, step: Step) -> Any:
-        assert step.ended
-        text = step.result.content if step.result else "it was cancelled"
-        if step.ended.how != "done":
-            raise CallFailed(step.name, text, is_unknown=step.ended.how == "unknown")
-        if self._callee.returns:
-            with contextlib.suppress(InvalidValue):  # Its annotation is wrong, or has changed.
-                return self._callee.returns.read(text)
-        try:
-            return loads(text)
-        except ValueError:  # A review has rewritten it.
-            return text
+        return _value_of(step, self._callee.returns)
 
 
-async def _expire(run: RunContext, call: OpenCall) -> None:
-    if (
-        call.asked
-        and call.awaits_person
-        and call.asked.expires is not None
-        and call.asked.expires <= wall_time()
-    ):
-        await expire_approvals(run.services.journal, run.record)
-        if call.awaits_person:  # The answer that stands is on its way from the inbox.
-            await trio.sleep(0.01)
+def _value_of(step: Step, kind: Output | None) -> Any:
+    """What a step's call came to. Raises `CallFailed`."""
+    assert step.ended
+    text = step.result.content if step.result else "it was cancelled"
+    if step.ended.how != "done":
+        raise CallFailed(step.name, text, is_unknown=step.ended.how == "unknown")
+    if kind:
+        with contextlib.suppress(InvalidValue):  # Its annotation is wrong, or has changed.
+            return kind.read(text)
+    try:
+        return loads(text)
+    except ValueError:  # A review has rewritten it.
+        return text
 
 
 class _Callee(NamedTuple):

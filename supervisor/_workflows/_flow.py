@@ -129,7 +129,8 @@ class Flow:
     ) -> Any:
         """The value of a signal, which is `name` unless given. After `timeout` it raises `TimeoutError`.
 
-        `prompt` is a question for a person, and is shown wherever approvals are.
+        `prompt` is a question for a person, and is shown wherever approvals are. If a review hook withholds
+        the value, this raises `CallFailed`.
         """
         return await self._pass.step(
             name, "wait", lambda: Waiting(self._run, name, Wait(signal or name, timeout, prompt))

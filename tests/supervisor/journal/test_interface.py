@@ -174,6 +174,15 @@ async def test_a_wait_is_due_at_its_deadline_or_its_signal(ours, theirs):
     assert (calls, await due(theirs), (await ours.infos(["later"]))[0].waits) == ([1], ["soon", "later"], ())
 
 
+async def test_a_holder_can_take_its_inbox_without_waiting_to_hear_of_it(ours, theirs):
+    await run(ours, "a", job())
+    claim = await ours.claim("a")
+    await theirs.post("a", e.Signalled("paid"))
+    await claim.take_inbox()
+    assert [signal.name for signal in claim.record.signals] == ["paid"]
+    await claim.release()
+
+
 async def test_a_post_below_a_claimed_root_leaves_it_due(ours, theirs):
     root = await ours.claim("root")
     for entry in (job(), ASKS, e.Started(0, delegated=True)):

@@ -3,8 +3,8 @@
 import pytest
 import trio
 
-from creche.agents import ConfigError, Wait, tool
-from creche.agents.testing import call
+from creche.agents import Agent, ConfigError, Wait, tool
+from creche.agents.testing import ScriptedModel, call
 from creche.supervisor import Allow, AlreadyDecided, Ask, Limits, open_sessions, open_supervisor, subagent
 from scripts import agent_playing, reaches, said
 
@@ -164,6 +164,17 @@ async def test_a_wait_outlives_its_process_and_its_tool_is_not_called_again(tmp_
     async with open_supervisor(journal=journal, agents=[agent]) as supervisor:
         assert (await supervisor.sessions.result("s")).output == "forty"
     assert calls == [1]
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+async def test_a_subagents_wait_does_not_time_out_while_its_parent_has_the_signal(is_durable, tmp_path):
+    child = waiter(call("wait", name="paid", timeout=0))
+    parent = Agent(ScriptedModel([call("aide", task="go"), "done"]), tools=[subagent(child, name="aide")])
+    async with open_supervisor(journal=tmp_path / "runs.db" if is_durable else None) as supervisor:
+        session = await supervisor.create(parent, "go")
+        await supervisor.sessions.signal(session.id, "paid", "yes")
+        assert (await session.run()).output == "done"
+    assert child.model.requests[-1].messages[-1].content == "yes"
 
 
 async def test_a_signal_that_came_in_time_wins_though_nobody_ran_until_after_the_deadline(tmp_path):

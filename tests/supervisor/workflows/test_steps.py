@@ -34,6 +34,7 @@ from creche.supervisor import (
     Rules,
     SessionBusy,
     events,
+    open_sessions,
     open_supervisor,
     subagent,
     workflow,
@@ -785,6 +786,35 @@ async def test_a_calls_value_is_reviewed_as_a_tools_result(verdict, value, autoj
         for approval in (await session.result()).approvals:
             await supervisor.decide(approval.id, Allow())
         assert (await session.result()).output == value
+
+
+@pytest.mark.parametrize(
+    ("verdict", "value"), [(Rewrite("[card]"), "[card]"), (Ask("look"), "4111"), (Deny("no"), "withheld")]
+)
+@pytest.mark.parametrize("is_from_a_client", [False, True])
+@pytest.mark.parametrize("step", ["wait", "call"])
+async def test_a_signals_value_is_reviewed_once(step, is_from_a_client, verdict, value, tmp_path):
+    seen = []
+
+    def review(it):
+        seen.append(it.kind)
+        return verdict if it.kind == "tool_result" else Allow()
+
+    @workflow
+    async def ask(flow: Flow, _: str) -> str:
+        try:
+            return await (flow.wait("card") if step == "wait" else flow.call("ask", lambda: Wait("card")))
+        except CallFailed:
+            return "withheld"
+
+    path = tmp_path / "runs.db"
+    async with open_supervisor(journal=path, review=review) as supervisor, open_sessions(path) as client:
+        await supervisor.run(ask, "go", id="w")
+        await (client if is_from_a_client else supervisor.sessions).signal("w", "card", "4111")
+        for approval in (await client.result("w", through_waits=False)).approvals:
+            await supervisor.decide(approval.id, Allow())
+        assert (await client.result("w")).output == value
+    assert seen.count("tool_result") == 1
 
 
 async def test_a_workflow_takes_no_option_that_is_an_agents(autojump_clock):
