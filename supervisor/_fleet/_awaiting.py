@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Generator, Mapping
 
-import attrs
 import trio
 
 from ...agents import ConfigError, CrecheError
@@ -11,8 +10,8 @@ from ...agents._base import protected
 from .._errors import UnknownSession
 from .._log import warn
 from .._policy import RunConfig
-from .._record import Active, Descendants, Record, Result, is_interim, result_of
-from .._run import Runner, Services, SessionState, shape_of
+from .._record import Active, Descendants, Record, Result, amended, is_interim, recorded_result
+from .._run import Runner, Services, SessionState, answering_agent
 from .._sessions import Watcher
 
 _AFTER_AN_ERROR = 5  # Seconds.
@@ -61,9 +60,7 @@ class Awaiting:
                 watcher.on_change(lambda: self._nursery.start_soon(check))
             else:
                 following.close()
-                callback(
-                    result if result.index == session.index else attrs.evolve(result, index=session.index)
-                )
+                callback(amended(result, index=session.index))
 
         self._nursery.start_soon(check)
         return following.close
@@ -135,4 +132,4 @@ class Awaiting:
             raise ConfigError(f"session {session.id!r} has not run yet; call run() first")
         if session.result and session.result.status != "waiting" and session.result_mark == record.run.mark:
             return session.result
-        return result_of(record, shape=shape_of(record, config, self._services), descendants=descendants)
+        return recorded_result(record, descendants, answering_agent(record, config, self._services))

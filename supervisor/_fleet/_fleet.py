@@ -14,7 +14,6 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import attrs
 import trio
 
 from ...agents import Agent, CrecheError
@@ -25,7 +24,7 @@ from .._collector import Collector
 from .._errors import Closed, SessionBusy
 from .._journal import Journal
 from .._policy import Defaults, Intent, PermissionHook, RunConfig, check_input
-from .._record import NEVER, Result, is_interim
+from .._record import NEVER, Result, amended, is_interim
 from .._record import entries as e
 from .._run import DepsHook, DepsMaker, RunContext, Runner, RunRequest, Services, SessionState, agents_within
 from .._sessions import read_snapshot
@@ -261,7 +260,8 @@ class Fleet:
         while runner := self._runner_to_join(request):
             await runner.done.wait()
             if runner.result:
-                return self._shared_result(request, runner, runner.result)
+                record = request.session.record = runner.run.record
+                return request.earlier_result(record) or amended(runner.result, index=request.session.index)
         return await self._execute(self._add_runner(request))
 
     async def _run_child(
@@ -284,7 +284,7 @@ class Fleet:
             return None
         if runner := self.live.get(session.id):
             record = runner.request.session.record
-            return request.earlier_result(record, self.services) if record else None
+            return request.earlier_result(record) if record else None
         snapshot = await read_snapshot(self.journal, session.id)
         if snapshot is None or not snapshot.record.run.number:
             return None
@@ -309,14 +309,6 @@ class Fleet:
             check_input(record, request.intent.messages)
             session.record = record
         return runner
-
-    def _shared_result(self, request: RunRequest, runner: Runner, result: Result) -> Result:
-        """The result of a run that `request` has joined, as its own caller should see it."""
-        request.session.record = runner.run.record
-        if earlier := request.earlier_result(runner.run.record, self.services):
-            return earlier
-        index = request.session.index
-        return result if result.index == index else attrs.evolve(result, index=index)
 
     def _add_runner(self, request: RunRequest) -> Runner:
         runner = Runner(request, self.services, self._let_go)

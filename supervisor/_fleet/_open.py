@@ -26,9 +26,10 @@ from .._policy import (
     check_hook,
     checked_compact,
     checked_limits,
+    config_for,
     hooks_of,
 )
-from .._run import DepsHook, agents_by_name, agents_within, choices_for
+from .._run import DepsHook, agents_by_name, agents_within, check_models
 from .._sessions import Sessions
 from .._time import wall_time
 from ._fleet import Fleet
@@ -114,7 +115,7 @@ async def open_supervisor(
             queue=task_queue,
         )
         for agent in served.values():  # A missing key or price is raised now, and not for each session.
-            choices_for(agent, fleet.services)
+            check_models(config_for(agent, defaults), fleet.services)
         nursery.start_soon(fleet.scheduler.serve)
         try:
             if served:

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 import trio
 
-from ...agents import CrecheError
+from ...agents import ConfigError, CrecheError
 from ...agents._base import describe, protected
 from .._errors import SessionBusy
 from .._journal import Claim, Taken
@@ -176,9 +176,7 @@ class Scheduler:
             never_due, await self._journal.infos(never_due) if never_due else (), strict=True
         ):
             is_over = info is None or info.has_ended or info.status == "idle"
-            if (
-                is_over and id not in self.attached.changed
-            ):  # Someone else has run, cancelled or forgotten it.
+            if is_over and id not in self.attached.changed:  # Another has run, cancelled or forgotten it.
                 self.attached.remove(id)
                 self._on_detach(id)
 
@@ -201,9 +199,8 @@ class Scheduler:
             return now
         next_at = min(now + self._journal.poll_interval, *self._backed_off.values(), NEVER)
         if self._is_full and len(self._services.agents) > 1:
-            next_at = min(
-                next_at, now + _HELD_UP_CHECK
-            )  # Nothing rings when a run begins to wait for its model.
+            # Nothing rings when a run begins to wait for its model.
+            next_at = min(next_at, now + _HELD_UP_CHECK)
         return next_at if self._is_full else min(next_at, taken.next_at)
 
     async def _take(self, agents: Collection[str], limit: int) -> Taken:
@@ -277,9 +274,17 @@ class Scheduler:
                 self._adopt(claim)
 
     def run_soon(self, request: RunRequest) -> None:
+        try:
+            execute = self._start(request)
+        except ConfigError as error:
+            self._give_up(request, error)
+            if request.claim:
+                self._back_off(request.session.id, wall_time() + BACK_OFF)
+                self._nursery.start_soon(self._give_back, request.claim)
+            return
         if request.is_adopted:
             self._adopted.add(request.session.id)
-        self._nursery.start_soon(self._run, request, self._start(request))
+        self._nursery.start_soon(self._run, request, execute)
 
     @protected
     async def _run(self, request: RunRequest, execute: Callable[[], Awaitable[Result]]) -> None:
@@ -288,8 +293,11 @@ class Scheduler:
         except SessionBusy:  # It came with no claim, and another worker has it.
             self.attached.add(request.session, request.config)
         except CrecheError as error:
-            warn("session.not_resumed", session_id=request.session.id, error=describe(error))
-            self._on_detach(request.session.id)
+            self._give_up(request, error)
+
+    def _give_up(self, request: RunRequest, error: CrecheError) -> None:
+        warn("session.not_resumed", session_id=request.session.id, error=describe(error))
+        self._on_detach(request.session.id)
 
     @protected
     async def _give_back(self, claim: Claim) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 import trio
 
 from ...agents import Agent
-from ...agents._agent import input_for, output_of, providers_of
+from ...agents._agent import input_for, providers_of
 from ...agents._base import Hook, OutputT, check_number, protected, protected_block
 from .._policy import (
     JOB_OPTIONS,
@@ -24,10 +24,10 @@ from .._policy import (
     config_for,
     given,
 )
-from .._record import Active, Approval, Queued, Record, Result, is_interim, result_of
+from .._record import Active, Approval, Queued, Record, Result, is_interim, recorded_result
 from .._record import entries as e
-from .._run import RunRequest, choices_for, enclosing_services, session_for
-from .._sessions import Host, Sessions, read_known, read_snapshot, record_job
+from .._run import RunRequest, check_models, enclosing_services, session_for
+from .._sessions import Host, Sessions, read_record, read_snapshot, record_job
 from ._fleet import Fleet
 from ._map import Away, Jobs, open_results
 from ._session import Session
@@ -121,6 +121,7 @@ class Supervisor:
         """A new idle session, or the one with this `id`. Run options given here hold for all its runs."""
         job = Job(input_for(agent, input), **options)
         config = self._config(agent, job.options)
+        check_models(config, self._fleet.services)
         state = session_for(job.options)
         journal = self._fleet.journal
         await trio.lowlevel.checkpoint()
@@ -132,7 +133,7 @@ class Supervisor:
         if known and "metadata" in job.options and state.metadata != known.metadata:
             await journal.post(state.id, e.Relabelled(state.metadata))
             known = None
-        state.record = known or (await read_known(journal, state.id)).record
+        state.record = known or await read_record(journal, state.id)
         state.is_new = False
         return Session(self._fleet, self._host, state, config)
 
@@ -148,7 +149,7 @@ class Supervisor:
         shared = given(options, JOB_OPTIONS - {"id"})
         config = self._config(agent, shared)
         fleet.check_open()
-        choices_for(config.agent, fleet.services)  # A missing price is raised now, and not for each job.
+        check_models(config, fleet.services)  # A missing price is raised now, and not for each job.
 
         async def run(job: Job, index: int, age: int) -> Result | Away:
             every = {**shared, **job.options} if shared else job.options
@@ -226,9 +227,7 @@ class Supervisor:
             return None
         if not snapshot.record.run.number:
             return None
-        return result_of(
-            snapshot.record, shape=output_of(agent) if agent else None, descendants=snapshot.descendants
-        )
+        return recorded_result(snapshot.record, snapshot.descendants, agent)
 
     async def forget(self, id: str | int) -> None:
         """Delete a session's record, and its subagents'. Raises `SessionBusy` while it runs."""

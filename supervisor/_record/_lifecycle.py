@@ -123,6 +123,11 @@ def is_unfinished(record: Record) -> bool:
     return record.run.number > 0 and not isinstance(state_of_run(record), Finished)
 
 
+def is_busy(record: Record) -> bool:
+    """Whether it has an unfinished run, or mail that asks for one."""
+    return is_unfinished(record) or record.is_woken
+
+
 def shows_as_ended(ended: e.Ended) -> bool:
     """Whether people are shown this as the run's end, even if it may yet go on."""
     return listed_as(state_after(ended), ended)[0] in ENDED

@@ -103,7 +103,6 @@ class Listing(Struct, frozen=True, kw_only=True):
     """How many more of a workflow's children must stop, if none is urgent, before it is due."""
     asking_since: float | None
     """When the oldest of its own open approvals and questions was put."""
-    """How many more of a workflow's children must stop before it is due."""
     waits: tuple[WaitInfo, ...]
     metadata: dict[str, Any]
     usage: Usage
@@ -194,13 +193,9 @@ def may_be_adopted(record: Record, *, has_finished: bool = False) -> bool:
 
 
 def _delay_of(record: Record, state: Lifecycle) -> tuple[WaitInfo, ...]:
-    if (
-        isinstance(state, Queued)
-        and not record.run.stops
-        and not record.is_woken
-        and (until := record.run.not_before)
-    ):
-        return (WaitInfo(kind="timer", session_id=record.id, until=until),)
+    is_new_job = isinstance(state, Queued) and not record.run.stops and not record.is_woken
+    if is_new_job and record.run.not_before:
+        return (WaitInfo(kind="timer", session_id=record.id, until=record.run.not_before),)
     return ()
 
 

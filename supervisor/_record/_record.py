@@ -126,6 +126,11 @@ class Record(Struct, eq=False, weakref=True):
             return [*compaction.head, *compaction.latest, *self.conversation[compaction.end :]]
         return self.conversation
 
+    def with_calls_closed(self) -> list[Message]:
+        """A copy of the conversation that can be sent to a model, though the record's calls are open."""
+        calls = () if self.steps else self.calls.values()
+        return self.conversation + [call.result or call.cut_short("interrupted") for call in calls]
+
     def unanswered(self) -> list[OpenCall]:
         return [call for call in self.calls.values() if call.result is None]
 

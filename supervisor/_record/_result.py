@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, Never, cast, overload
 
 import attrs
 
-from ...agents import CrecheError, Message, ProviderError, ToolCall, Usage
+from ...agents import Agent, CrecheError, Message, ProviderError, ToolCall, Usage
+from ...agents._agent import output_of
 from ...agents._base import OutputT, dumps, plain
 from ...agents._core import NO_USAGE
 from ...agents._schema import Output
@@ -171,12 +172,9 @@ def result_of(
     """
     run = record.run
     ended = ended or run.ended or e.SUSPENDED
-    conversation = list(record.conversation)
+    descendants = descendants or {}
     is_waiting = ended.status == "waiting"
-    if (
-        not is_waiting and not record.steps
-    ):  # The record keeps its calls open, but this can be sent to a model.
-        conversation += [call.result or call.cut_short("interrupted") for call in record.calls.values()]
+    conversation = list(record.conversation) if is_waiting else record.with_calls_closed()
     if ended.status != "completed":
         output = None
     elif output is UNREAD:
@@ -196,8 +194,8 @@ def result_of(
         model=run.model,
         elapsed=run.elapsed,
         conversation=conversation,
-        approvals=_approvals_in_tree(record, descendants or {}) if is_waiting else [],
-        waits=waits_of(record, descendants or {}) if is_waiting else (),
+        approvals=_approvals_in_tree(record, descendants) if is_waiting else [],
+        waits=waits_of(record, descendants) if is_waiting else (),
         unknown_calls=_unknown_calls(record, is_waiting=is_waiting) if run.unknown or record.calls else [],
         error=error or _error_of(ended),
         metadata=record.metadata,
@@ -205,8 +203,43 @@ def result_of(
         _start=run.start,
         _is_paused=ended.paused,
     )
-    object.__setattr__(result, "_record", record)
-    return result
+    return _holding(record, result)
+
+
+def recorded_result(
+    record: Record,
+    descendants: Descendants,
+    agent: Agent | str | None,
+    input: Sequence[Message] = (),
+    index: int | None = None,
+) -> Result:
+    """The result of the job with this input, or else of the latest run.
+
+    The answer has `agent`'s type, unless the conversation has been handed to some other agent.
+    """
+    if earlier := earlier_result(record, agent, input, index):
+        return earlier
+    is_its_own = isinstance(agent, Agent) and (agent.name == record.agent or not record.handed_off)
+    return result_of(
+        record, shape=_shape_of(agent) if is_its_own else None, descendants=descendants, index=index
+    )
+
+
+def earlier_result(
+    record: Record, agent: Agent | str | None, input: Sequence[Message], index: int | None
+) -> Result | None:
+    """The result of the job with this input, if the conversation has since gone past it."""
+    turn = record.turn_of(input) if input else None
+    if turn is None or turn.last_run is None:
+        return None
+    then = Record(record.id, record.opened, conversation=record.conversation[: turn.end], run=turn.last_run)
+    shape = None if record.handed_off else _shape_of(agent)
+    return _holding(record, result_of(then, shape=shape, index=index))
+
+
+def amended(result: Result, **changes: Any) -> Result:
+    """A copy with these fields changed, which holds its session as the first does."""
+    return _holding(getattr(result, "_record", None), attrs.evolve(result, **changes))
 
 
 def result_of_child(
@@ -234,19 +267,6 @@ def is_interim(result: Result) -> bool:
     return result.status == "waiting" and result.reason in ("queued", "batch", "children")
 
 
-def earlier_result(
-    record: Record, messages: Sequence[Message], shape: Output | None, index: int | None
-) -> Result | None:
-    """The result of the job with this input, if the conversation has since gone past it."""
-    turn = record.turn_of(messages) if messages else None
-    if turn is None or turn.last_run is None:
-        return None
-    then = Record(record.id, record.opened, conversation=record.conversation[: turn.end], run=turn.last_run)
-    result = result_of(then, shape=shape, index=index)
-    object.__setattr__(result, "_record", record)
-    return result
-
-
 def fingerprint_behind(result: Result) -> str | None:
     """That of the agent which the result's run was given to, whichever it then handed off to."""
     record: Record | None = getattr(result, "_record", None)
@@ -263,6 +283,15 @@ def split_approval_id(id: str) -> tuple[str, int]:
     session_id, _, rest = id.rpartition(":")
     found = re.fullmatch(r"([0-9]{1,15})(-\w+)?", rest)
     return session_id, int(found[1]) if found else -1
+
+
+def _holding(record: Record | None, result: Result) -> Result:
+    object.__setattr__(result, "_record", record)
+    return result
+
+
+def _shape_of(agent: Agent | str | None) -> Output | None:
+    return output_of(agent) if isinstance(agent, Agent) else None
 
 
 def _unknown_calls(record: Record, *, is_waiting: bool) -> list[ToolCall]:

@@ -6,8 +6,8 @@ from ._deps import DepsHook, DepsMaker
 from ._handoff import agents_by_name, agents_within, handoff
 from ._invocation import note_unknown
 from ._mail import mail_tool
-from ._model import choices_for, provider_problem
-from ._request import RunRequest, shape_of
+from ._model import check_models, provider_problem
+from ._request import RunRequest, answering_agent
 from ._results import answer, begin_wait, deliver, deliver_outcome, end_wait
 from ._reviews import review_inputs
 from ._runner import Runner, enclosing_services
@@ -27,10 +27,11 @@ __all__ = [
     "agents_within",
     "ages",
     "answer",
+    "answering_agent",
     "authorise_calls",
     "begin_wait",
     "call_function",
-    "choices_for",
+    "check_models",
     "deliver",
     "deliver_outcome",
     "enclosing_services",
@@ -41,6 +42,5 @@ __all__ = [
     "provider_problem",
     "review_inputs",
     "session_for",
-    "shape_of",
     "subagent",
 ]

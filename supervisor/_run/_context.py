@@ -1,7 +1,7 @@
 """All that the two halves of a step are given: what a supervisor's runs share, and what one run has."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol, cast
 
 import trio
@@ -11,7 +11,7 @@ from ...agents import Agent, Message
 from ...agents._base import Hook
 from .._capacity import Gates, Ledger, Rank, Slots
 from .._journal import Claim, Journal
-from .._policy import Audience, Intent, PermissionHook, Repeats, RunConfig, needs_isolation
+from .._policy import Audience, Intent, PermissionHook, Repeats, RunConfig, ending_for, needs_isolation
 from .._record import UNREAD, Record, Result
 from .._record import entries as e
 from .._streams import Outlet
@@ -95,8 +95,6 @@ class RunContext(Struct, eq=False, kw_only=True):
     agent: Agent
     """The one at work, with its instructions written. After a handoff it is not the config's."""
     rank: Rank
-    lane: Hashable
-    """The gate under which it holds its permits."""
     audience: Audience
     """Who waits for it, which decides how long it waits for a provider. A subagent's is its root's."""
     clock: Clock
@@ -110,15 +108,11 @@ class RunContext(Struct, eq=False, kw_only=True):
     """The subagents whose spending is not in this record yet."""
     subagents_at_work: int = 0
     """At the root, how many subagents are running on all levels."""
-    stopped_by: e.Ended | None = None
-    """How it ends, if something has cut it short."""
     is_handing_over: bool = False
     """Whether it is to be suspended as soon as none of its calls is running."""
     on_change: Callable[[], None] = lambda: None
     """Called when that is set, and when the record has taken an inbox entry."""
     _repeats: Repeats | None = None
-    _model_waits: int = 0
-    _loans: contextlib.ExitStack | None = None
 
     @property
     def lineage(self) -> tuple["RunContext", ...]:
@@ -143,10 +137,8 @@ class RunContext(Struct, eq=False, kw_only=True):
             return True
         return self.parent is not None and self.parent.is_out_of_tokens
 
-    @property
-    def is_waiting_for_model(self) -> bool:
-        """At the root, whether it or one of its subagents is in a `waiting_for_model` block."""
-        return self._model_waits > 0
+    def ending_by_record(self) -> e.Ended | None:
+        return ending_for(self.record, self.config.limits, self.repeats())
 
     def repeats(self) -> int:
         """How often its latest call has had its latest result, if there is a limit on that."""
@@ -160,23 +152,10 @@ class RunContext(Struct, eq=False, kw_only=True):
         """Mark a block that waits on a throttled or failing model.
 
         The wait does not count against `run_timeout`, here or in any parent. Meanwhile a session on
-        another model may borrow the permits of this run's root. Leaving never blocks, so `max_sessions`
-        may be exceeded until some finish.
+        another model may borrow the permits of this run's root.
         """
-        root = self.root
-        root._model_waits += 1
-        try:
-            if root._loans is None:  # However many of its subagents wait, it has one pair to lend.
-                root._loans = contextlib.ExitStack()
-                root._loans.enter_context(self.services.run_permits.lent(root.lane))
-                root._loans.enter_context(self.services.queue_permits.lent(root.lane))
-            with self.clock:
-                yield
-        finally:
-            root._model_waits -= 1
-            if root._model_waits == 0 and root._loans:
-                root._loans.close()
-                root._loans = None
+        with self.root.permits.lent(), self.clock:
+            yield
 
     def isolated_if_suspect(
         self, *, is_model_call: bool = False

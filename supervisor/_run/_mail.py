@@ -6,11 +6,10 @@ from msgspec import Struct
 
 from ...agents import ConfigError, Message, Tool, ToolError
 from ...agents._agent import failure
-from .._errors import UnknownSession
 from .._policy import checked_id, matches
 from .._record import OpenCall
 from .._record import entries as e
-from .._sessions import check_mailbox
+from .._sessions import check_mailbox, read_record
 from ._context import RunContext
 
 
@@ -55,10 +54,7 @@ async def send_mail(run: RunContext, call: OpenCall, mailer: Mailer, to: str, te
             raise ToolError(f"mail may go only to: {', '.join(mailer.patterns)}")
         if most is not None and hops > most:
             raise ToolError(f"sessions have woken each other {most} times in a row (max_hops); send no more")
-        recipient = await run.services.journal.read(checked_id(to))
-        if recipient is None:
-            raise UnknownSession(to)
-        check_mailbox(recipient.record, mail)
+        check_mailbox(await read_record(run.services.journal, checked_id(to)), mail)
         await run.services.journal.post(to, mail)
     except (ToolError, ConfigError) as error:
         return failure(call.call, error)

@@ -1,25 +1,22 @@
 """Opening a run on a claimed record: holding it to its run spec, and writing its first entries."""
 
-import attrs
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...agents import Agent, ConfigError
+from ...agents import Agent, ConfigError, Message
 from ...agents._agent import (
     HookedTools,
     fingerprint_of,
     is_other_agent,
     is_workflow,
-    output_of,
     providers_of,
     tools_of,
 )
-from ...agents._schema import Output
 from .._errors import CannotResume
 from .._journal import Claim
 from .._log import warn
 from .._policy import AGENT_OPTIONS, RESTRICTIONS, Intent, RunConfig, Start, config_for, screen
-from .._record import Descendants, Record, Result, earlier_result, is_unfinished, result_of
+from .._record import Descendants, Record, Result, amended, earlier_result, is_unfinished, recorded_result
 from .._record import entries as e
 from .._sessions import check_monitor, new_id, read_descendants
 from ._authorisation import check_has_tools
@@ -47,13 +44,9 @@ class RunRequest(Struct, eq=False):
 
     def recorded_result(self, record: Record, descendants: Descendants, services: Services) -> Result:
         """What the caller gets when there is nothing to run."""
-        earlier = self.earlier_result(record, services)
-        shape = shape_of(record, self.config, services)
-        result = earlier or result_of(record, shape=shape, descendants=descendants, index=self.session.index)
-        if self._is_stale(record, result, services):
-            result = attrs.evolve(result, stale=True)
-            object.__setattr__(result, "_record", record)
-        return result
+        agent = answering_agent(record, self.config, services)
+        result = recorded_result(record, descendants, agent, self._job_input, self.session.index)
+        return amended(result, stale=True) if self._is_stale(record, result, services) else result
 
     def _is_stale(self, record: Record, result: Result, services: Services) -> bool:
         """Whether another agent gave a job's recorded answer. A supervisor warns of the first."""
@@ -66,12 +59,13 @@ class RunRequest(Struct, eq=False):
             warn("session.stale", session_id=record.id, advice=advice)
         return is_stale
 
-    def earlier_result(self, record: Record, services: Services) -> Result | None:
+    def earlier_result(self, record: Record) -> Result | None:
         """A job's own result, if its session has since had further turns."""
-        if self.intent.kind != "job":
-            return None
-        shape = None if record.handed_off else output_of(self.config.agent)
-        return earlier_result(record, self.intent.messages, shape, self.session.index)
+        return earlier_result(record, self.config.agent, self._job_input, self.session.index)
+
+    @property
+    def _job_input(self) -> tuple[Message, ...]:
+        return self.intent.messages if self.intent.kind == "job" else ()
 
     async def open(self, claim: Claim, services: Services) -> RunConfig | None:
         """Add the entries that start or resume the run, and return the config that it runs under.
@@ -226,7 +220,6 @@ def agent_at_work(record: Record, config: RunConfig, services: Services) -> Agen
     return agent
 
 
-def shape_of(record: Record, config: RunConfig, services: Services) -> Output | None:
-    """The type of answer that the session's agent gives."""
-    agent = find_agent(record.agent, config, services.agents) if record.handed_off else config.agent
-    return output_of(agent) if agent else None
+def answering_agent(record: Record, config: RunConfig, services: Services) -> Agent | None:
+    """The one whose type the session's answer has, if this process has it."""
+    return find_agent(record.agent, config, services.agents) if record.handed_off else config.agent

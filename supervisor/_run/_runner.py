@@ -14,18 +14,15 @@ Invariants:
 import contextlib
 import contextvars
 import math
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from typing import cast
 
 import trio
 from msgspec.structs import replace
 
-from ...agents import Agent, ConfigError
+from ...agents import ConfigError
 from ...agents._agent import (
-    HookedTools,
     final_tools_of,
-    has_session_hooks,
-    instructed,
     is_batched,
     is_workflow,
     output_of,
@@ -35,17 +32,17 @@ from ...agents._base import describe, first_leaf
 from .. import _log
 from .._errors import CannotResume, JournalError, SessionBusy
 from .._journal import Claim
-from .._policy import Audience, RunConfig, backoff, ending_for, is_killer, own_summariser
+from .._policy import Audience, RunConfig, backoff
 from .._record import Descendants, Result, output_name, result_of
 from .._record import entries as e
-from .._sessions import close_calls, expire_approvals, outbox_for, read_descendants
-from ._authorisation import check_has_tools
+from .._sessions import close_calls, outbox_for, read_descendants
 from ._clock import Clock
 from ._context import RunContext, Services, program_of
 from ._listeners import Listeners
-from ._model import Choice, call_model, choices_for
+from ._model import call_model, check_models
 from ._permits import Permits
-from ._request import RunRequest, agent_at_work
+from ._preparation import Preparation, has_work
+from ._request import RunRequest
 from ._results import take_final_result
 from ._reviews import answer_awaits_review, keep_stopped_reply, review_answer
 from ._tool_calls import run_tools
@@ -72,40 +69,45 @@ class Runner:
         self.could_not_go_on = False
         """Whether this process lacks something that the session needs, and should leave it for a while."""
         self._opened: trio.Event | None = None
-        self._teardown: contextlib.AsyncExitStack | None = None
         self._services = services
         self._on_release = on_release
-        self._choices: Sequence[Choice] = choices_for(request.config.agent, services)
-        if summariser := own_summariser(request.config.compact):
-            choices_for(summariser, services)
-        self._lane = self._choices[0].gate if self._choices else None
-        self._permits = Permits(services.queue_permits, services.run_permits, self._lane)
-        self._step: Callable[[Runner], Awaitable[None]] = take_step
+        choices = check_models(request.config, services)
+        self._preparation = Preparation(request, choices)
+        self._permits = Permits(
+            services.queue_permits, services.run_permits, choices[0].gate if choices else None
+        )
         self._steps_left = 1 if request.intent.kind == "step" else math.inf
         self._ending: e.Ended | None = None
         self._scope = trio.CancelScope()
         self._queueing: trio.CancelScope | None = None
-        self._are_hooks_unasked = False
-        self._handed_off: e.HandedOff | None = None
         self.clock = Clock(self._scope, request.parent.clock if request.parent else None)
 
     async def _loop(self) -> None:
-        await self._make_deps()
-        await self._take_agent()
+        run, preparation = self.run, self._preparation
+        self._end_soon(await preparation.make_deps(run))
+        if self._ending is None:
+            self._end_soon(await preparation.take_agent(run))
         while self.result is None:
-            if self._ending is None and final_tools_of(self.run.agent):
-                await take_final_result(self.run)
-            if self._ending is None and answer_awaits_review(self.run):
-                await review_answer(self.run)
-            if ending := self._ending or self._ending_by_record():
+            if self._ending is None and final_tools_of(run.agent):
+                await take_final_result(run)
+            if self._ending is None and answer_awaits_review(run):
+                await review_answer(run)
+            if ending := self._ending or run.ending_by_record():
                 await self._end(ending)
-            elif self._are_hooks_unasked:  # It had only to end, and then mail came.
-                await self._take_agent()
-            elif self._steps_left:
-                await self._step(self)
+            elif not self._steps_left:
+                await self._end(e.SUSPENDED)
+            elif not preparation.is_ready(run):
+                self._end_soon(await preparation.take_agent(run))
+            elif is_workflow(run.agent):  # Its step is one pass through its function.
+                self._end_soon(await program_of(run.agent).take_pass(run))
                 self._steps_left -= 1
             else:
-                await self._end(e.SUSPENDED)
+                await take_step(self)
+                self._steps_left -= 1
+
+    def _end_soon(self, ending: e.Ended | None) -> None:
+        """Have the loop end the run like this, unless it has been given an ending already."""
+        self._ending = self._ending or ending
 
     # The two halves of a step, as `take_step` calls them.
 
@@ -113,21 +115,10 @@ class Runner:
         return bool(self.run.record.calls)
 
     async def call_model(self) -> None:
-        if self.run.record.handed_off is not self._handed_off:
-            await self._take_agent()
-            if self._ending:
-                return
-        ending = await call_model(self.run, self._choices)
-        self._ending = self._ending or ending
+        self._end_soon(await call_model(self.run, self._preparation.choices))
 
     async def run_tools(self) -> None:
-        ending = await run_tools(self.run)
-        self._ending = self._ending or ending
-
-    async def _take_pass(self) -> None:
-        """A workflow's step is one pass through its function."""
-        ending = await program_of(self.run.agent).take_pass(self.run)
-        self._ending = self._ending or ending
+        self._end_soon(await run_tools(self.run))
 
     # What others may ask of it.
 
@@ -143,7 +134,7 @@ class Runner:
 
     @property
     def is_waiting_for_model(self) -> bool:
-        return self.clock.started_at is not None and self.run.is_waiting_for_model
+        return self._permits.are_lent
 
     async def hurry_to_open(self) -> None:
         """Have it record its run without waiting for room in the queue, and wait for that or for its end."""
@@ -170,8 +161,6 @@ class Runner:
             return
         if self._ending is not e.CANCELLED:
             self._ending = ending
-        if self.is_open:
-            self.run.stopped_by = self._ending
         if self._queueing:
             self._queueing.cancel()
         self._scope.cancel()
@@ -204,7 +193,7 @@ class Runner:
                     await self._wait_for_run_permit()
                     await self._supervise()
                 if self._scope.cancelled_caught:
-                    self._ending = self._ending or e.Ended("limited", "run_timeout")
+                    self._end_soon(e.Ended("limited", "run_timeout"))
             finally:
                 self.release_permits()
                 await self._finish()
@@ -254,14 +243,12 @@ class Runner:
             config=config,
             agent=config.agent,
             rank=parent.rank if parent else session.rank_under(config),
-            lane=self._lane,
             audience=parent.audience if parent else audience,
             clock=self.clock,
             permits=self._permits,
             listeners=Listeners(
                 claim.record, config, self._services.on_event, self._services.outlet, lineage
             ),
-            stopped_by=self._ending,
         )
         if parent:
             parent.children = parent.children or {}
@@ -278,79 +265,12 @@ class Runner:
     async def _wait_for_run_permit(self) -> None:
         """A subagent works under its root's. A run that only has to end needs none."""
         run = self.run
-        if self._has_work() and run.parent is None:
+        if self._ending is None and run.parent is None and has_work(run):
             await self._permits.run(run.rank)
         else:
             await trio.lowlevel.checkpoint()
         self.clock.start((run.config.limits.run_timeout or math.inf) - run.record.run.worked)
         await run.listeners.run_started(run.record)
-
-    async def _make_deps(self) -> None:
-        """If the hook fails, the session waits for another try, here or on another worker."""
-        run, maker = self.run, self._services.deps
-        if maker is None or not run.session.uses_deps_hook or self._teardown or not self._permits.is_running:
-            return
-        await run.claim.flush()  # If the hook kills the process, the record must show that this had begun.
-        (info,) = await self._services.journal.infos([self.id])
-        assert info
-        self._teardown = contextlib.AsyncExitStack()
-        try:
-            async with run.isolated_if_suspect():
-                run.session.deps = await maker.make(info, self._teardown)
-        except Exception as error:
-            self._wait_for_hook(f"the deps hook raised {describe(error)}")
-
-    async def _take_agent(self) -> None:
-        """Get ready to work as the agent that the record names."""
-        run = self.run
-        if self._ending or run.record.run.cancelling:
-            return
-        if run.record.calls or run.record.holds:
-            await expire_approvals(self._services.journal, run.record)
-        agent = agent_at_work(run.record, run.config, self._services)
-        if agent is not self.request.config.agent or self._handed_off:
-            self._choices = choices_for(agent, self._services)
-        self._handed_off = run.record.handed_off
-        run.agent = agent
-        self._step = Runner._take_pass if is_workflow(agent) else take_step
-        self._are_hooks_unasked = has_session_hooks(agent)
-        if self._are_hooks_unasked and not is_killer(run.record, run.config.limits) and self._has_work():
-            self._are_hooks_unasked = False
-            await self._ask_session_hooks(agent)
-
-    async def _ask_session_hooks(self, agent: Agent) -> None:
-        """A tools hook is like the deps hook: a submitted session waits for it to be mended."""
-        run = self.run
-        may_wait = isinstance(agent.tools, HookedTools) and self.request.is_adopted and run.parent is None
-        try:
-            async with run.isolated_if_suspect():
-                run.agent = await instructed(agent, self.id, run.record.metadata, run.session.deps)
-        except Exception as error:
-            if not may_wait:
-                raise
-            self._wait_for_hook(f"the agent's hook raised {describe(error)}")
-            return
-        try:
-            check_has_tools(run.record, run.agent)
-        except ConfigError as error:
-            if may_wait:
-                self._wait_for_hook(str(error))
-            else:
-                self._ending = e.Ended("failed", "config", str(error), paused=True)
-
-    def _wait_for_hook(self, problem: str) -> None:
-        self._ending = e.Ended("waiting", "deps", problem)
-        _log.warn("session.not_resumed", session_id=self.id, error=problem)
-
-    def _has_work(self) -> bool:
-        """Whether it may run a hook, a tool or a model, and does not only have to end."""
-        if self._ending:
-            return False
-        ending = self._ending_by_record()
-        return ending in (None, e.AWAITING_APPROVAL) or answer_awaits_review(self.run)
-
-    def _ending_by_record(self) -> e.Ended | None:
-        return ending_for(self.run.record, self.run.config.limits, self.run.repeats())
 
     async def _supervise(self) -> None:
         """Restart the loop from the record when it crashes."""
@@ -432,8 +352,8 @@ class Runner:
         self.could_not_go_on = is_unsent or self.result.reason in ("deps", "journal")
         self._services.ledger.count_end(self.result)
         self._on_release(self)
-        if self._teardown:
-            await self._teardown.aclose()
+        if self._preparation.teardown:
+            await self._preparation.teardown.aclose()
         if run.listeners.want_the_end(self.result):
             is_cancelled = self._scope.cancel_called or trio.current_effective_deadline() == -math.inf
             is_stopping = was_cut_short or is_cancelled
@@ -442,10 +362,10 @@ class Runner:
                 await run.listeners.run_ended(self.result)
 
     def _ending_when_cut_short(self) -> e.Ended:
-        if any(each.stopped_by is e.CANCELLED for each in self.run.lineage):
+        if any(each.record.run.cancelling for each in self.run.lineage):
             return e.CANCELLED
         ending = self._ending or e.SUSPENDED
-        if ending is e.SUSPENDED and self._ending_by_record() is e.AWAITING_APPROVAL:
+        if ending is e.SUSPENDED and self.run.ending_by_record() is e.AWAITING_APPROVAL:
             return e.AWAITING_APPROVAL  # Or its approvals would not be listed.
         return ending
 

@@ -18,7 +18,7 @@ from .._sessions import read_descendants
 from ._authorisation import Authorised, authorise_calls, hold_repeat, signature_of
 from ._context import RunContext
 from ._handoff import Handoff, hand_off
-from ._invocation import invoke, is_repeatable, repeat_of, wait_for_earlier_threads
+from ._invocation import Invocation, is_repeatable, repeat_of, wait_for_earlier_threads
 from ._mail import Mailer, send_mail
 from ._results import answer, begin_wait, deliver, deliver_outcome, end_wait
 from ._subagent import Delegate, delegate
@@ -115,7 +115,8 @@ async def call_function(run: RunContext, authorised: Authorised) -> Message | Wa
             )
     async with run.isolated_if_suspect():
         await _start(run, authorised, repeated)
-        outcome = await invoke(run, call, tool, arguments, was_interrupted=was_interrupted)
+        invocation = Invocation(run, call, tool, arguments)
+        outcome = await (invocation.resume() if was_interrupted else invocation.attempt())
     if repeated and not (isinstance(outcome, Message) and outcome.is_error):
         while repeated := repeat_of(run, tool, arguments):
             run.root.claim.add(e.Known(repeated.key))

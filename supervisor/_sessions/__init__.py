@@ -2,13 +2,13 @@
 
 from ._approvals import expire_approvals
 from ._cancel import cancel_children, close_calls, end_run
-from ._handle import Handle, result_for, wait_for_job
+from ._handle import Handle, wait_for_job
 from ._history import Entry, Watch
 from ._host import Host
 from ._inbox import check_label, check_mailbox, post_mail
 from ._jobs import check_is_root, check_monitor, new_id, queue_run, record_job, spec_for
 from ._outbox import outbox_for
-from ._reading import Snapshot, read_descendants, read_known, read_snapshot
+from ._reading import Snapshot, read_descendants, read_known, read_record, read_snapshot
 from ._schedules import ScheduleInfo, change_schedule
 from ._sessions import Sessions, open_sessions
 from ._watcher import Watcher
@@ -38,9 +38,9 @@ __all__ = [
     "queue_run",
     "read_descendants",
     "read_known",
+    "read_record",
     "read_snapshot",
     "record_job",
-    "result_for",
     "spec_for",
     "wait_for_job",
 ]

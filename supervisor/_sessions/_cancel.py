@@ -15,11 +15,11 @@ from ...agents._core import NO_USAGE
 from .._errors import SessionBusy, UnknownSession
 from .._journal import Claim, Journal, OutboxMessage
 from .._policy import BLOCKED_TEXT, Limits
-from .._record import Active, Record, Step, is_unfinished, may_be_adopted
+from .._record import Active, Record, Step, is_busy, is_unfinished, may_be_adopted
 from .._record import entries as e
 from ._host import Host
 from ._outbox import outbox_for
-from ._reading import Snapshot, read_known, root_of
+from ._reading import Snapshot, read_record, root_of
 from ._watcher import Watcher
 
 _LEFT_TO_A_WORKER = 2  # Seconds.
@@ -29,10 +29,10 @@ _PAGE = 500
 async def ask_to_cancel(journal: Journal, host: Host, id: str, by: str | None) -> bool:
     """Record the request. Returns false if there is nothing to cancel."""
     await host.wait_for_opening(id)
-    record = (await read_known(journal, id)).record
+    record = await read_record(journal, id)
     if _needs_cancel(record):
         await journal.post(id, e.Cancel(by=by))
-    return is_unfinished(record) or record.is_woken
+    return is_busy(record)
 
 
 async def wait_until_cancelled(journal: Journal, host: Host, id: str) -> None:
@@ -127,7 +127,7 @@ async def cancel_children(journal: Journal, parent: str, steps: Iterable[Step]) 
         found = await journal.read_many(ids[start : start + _PAGE])
         records = [each.record for each in found if each and each.record.parent == parent]
         await journal.post_many([(record.id, e.Cancel()) for record in records if _needs_cancel(record)])
-        asked += [record.id for record in records if is_unfinished(record) or record.is_woken]
+        asked += [record.id for record in records if is_busy(record)]
     for start in range(0, len(asked), _PAGE):
         async with open_plain_nursery() as nursery:
             for id in asked[start : start + _PAGE]:

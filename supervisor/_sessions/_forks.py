@@ -70,8 +70,7 @@ def _agent_at(record: Record, length: int) -> str:
 
 def _conversation_through(record: Record, step: int | None) -> tuple[Message, ...]:
     """The conversation up to the results of its `step`-th reply. Step 0 is the input, and `None` the end."""
-    results = [call.result or call.cut_short("interrupted") for call in record.calls.values()]
-    conversation = (*record.conversation, *results)
+    conversation = tuple(record.with_calls_closed())
     replies = [index for index, message in enumerate(conversation) if message.role == "assistant"]
     if step is not None:
         check_number("step", step, whole=True, zero=True)

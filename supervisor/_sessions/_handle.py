@@ -7,16 +7,15 @@ from typing import Generic
 import trio
 
 from ...agents import Agent, Attachment, Message
-from ...agents._agent import output_of
 from ...agents._base import OutputT, protected
 from ...agents._core import Role
 from .._errors import UnknownSession
 from .._journal import Journal
-from .._record import Result, earlier_result, result_of
+from .._record import Result, earlier_result, recorded_result
 from ._cancel import ask_to_cancel, wait_until_cancelled
 from ._host import Host
 from ._inbox import post_mail
-from ._reading import Snapshot, read_known
+from ._reading import read_record
 from ._watcher import Watcher
 
 
@@ -69,7 +68,7 @@ class Handle(Generic[OutputT]):
         await trio.lowlevel.checkpoint()
 
     async def _post_mail(self, message: Message, wake: bool, key: str | None) -> None:
-        record = (await read_known(self._journal, self.id)).record
+        record = await read_record(self._journal, self.id)
         await post_mail(self._journal, record, message, wake, key, self._host.review, None)
 
     def _attach(self) -> None:
@@ -82,18 +81,6 @@ async def wait_for_job(
     """The result of the job with this input, or else of the latest run, once that has ended or waits."""
     with Watcher(journal, id) as watcher:
         snapshot = await watcher.until(
-            lambda now: now.has_result or earlier_result(now.record, input, None, index) is not None
+            lambda now: now.has_result or earlier_result(now.record, None, input, index) is not None
         )
-    return result_for(snapshot, agent, input, index)
-
-
-def result_for(
-    snapshot: Snapshot, agent: Agent | str | None, input: tuple[Message, ...] = (), index: int | None = None
-) -> Result:
-    """The answer has the caller's type, unless the conversation has been handed to some other agent."""
-    record = snapshot.record
-    shape = None
-    if isinstance(agent, Agent) and (agent.name == record.agent or not record.handed_off):
-        shape = output_of(agent)
-    earlier = earlier_result(record, input, shape, index)
-    return earlier or result_of(record, shape=shape, descendants=snapshot.descendants, index=index)
+    return recorded_result(snapshot.record, snapshot.descendants, agent, input, index)

@@ -14,7 +14,7 @@ from .._errors import UnknownSession
 from .._journal import Journal, Line
 from .._record import Finished, Record, Suspended, approval_id
 from .._record import entries as e
-from ._reading import read_known
+from ._reading import read_known, read_record
 from ._watcher import Watcher
 
 _OWN_FIELDS = {
@@ -61,7 +61,7 @@ async def entries_of(journal: Journal, session_id: str, lines: Sequence[Line]) -
     asked = [entry for entry in entries if entry.kind == "asked"]
     opened = next((line.entry for line in lines if isinstance(line.entry, e.Opened)), None)
     if asked and opened is None:
-        opened = (await read_known(journal, session_id)).record.opened
+        opened = (await read_record(journal, session_id)).opened
     for entry in asked:
         details = cast("dict[str, Any]", entry.details)
         details["approval"] = approval_id(Record(session_id, opened), details["position"])
@@ -142,7 +142,7 @@ class Watch:
     async def _as_shown(self, lines: Sequence[Line]) -> Sequence[Line]:
         """Once any run of the session is `accepted_only`, the model's text comes only with its acceptance."""
         if self._hides_text is None:
-            record = (await read_known(self._journal, self._id)).record
+            record = await read_record(self._journal, self._id)
             self._hides_text = any(spec and spec.accepted_only for spec in (record.first_spec, record.spec))
         specs = (getattr(line.entry, "spec", None) for line in lines)
         self._hides_text |= any(spec and spec.accepted_only for spec in specs)
@@ -161,7 +161,7 @@ class Watch:
             case e.Compacted():
                 return replace(entry, summary="")
             case e.Reviewed("answer", index, e.Verdict("allow"), None):
-                record = (await read_known(self._journal, self._id)).record
+                record = await read_record(self._journal, self._id)
                 return replace(entry, text=record.conversation[index].content)
             case e.Reviewed("answer", _, e.Verdict("revise")):
                 return replace(entry, text=None)

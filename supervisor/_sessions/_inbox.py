@@ -10,7 +10,7 @@ from ...agents._base import check_type, clean, dumps, loads, too_deep
 from .._errors import SessionBusy
 from .._journal import Journal
 from .._policy import BLOCKED_TEXT, Review, ReviewHook, judge, screen
-from .._record import Record, is_unfinished
+from .._record import Record, is_busy
 from .._record import entries as e
 from .._time import wall_time
 
@@ -42,7 +42,7 @@ async def post_mail(
     mail = replace(mail, wake=wake, key=key, verdict=verdict)
     if if_busy == "refuse":
         await _post_unless_busy(journal, record.id, mail)
-    elif if_busy == "interrupt" and _is_busy(record):
+    elif if_busy == "interrupt" and is_busy(record):
         if not await _has_had(journal, record.id, mail):  # Or it would cancel its own answer.
             await journal.post_many([(record.id, e.Cancel()), (record.id, mail)])
     else:
@@ -63,7 +63,7 @@ async def _post_unless_busy(journal: Journal, id: str, mail: e.Mailed) -> None:
     try:
         claim = await journal.claim(id)
         try:
-            if _is_busy(claim.record):
+            if is_busy(claim.record):
                 raise SessionBusy
             await journal.post(id, mail)
         finally:
@@ -71,10 +71,6 @@ async def _post_unless_busy(journal: Journal, id: str, mail: e.Mailed) -> None:
     except SessionBusy:
         if not await _has_had(journal, id, mail):
             raise SessionBusy(f"session {id!r} has a run under way; wait for it, or interrupt it") from None
-
-
-def _is_busy(record: Record) -> bool:
-    return is_unfinished(record) or record.is_woken
 
 
 async def _has_had(journal: Journal, id: str, mail: e.Mailed) -> bool:

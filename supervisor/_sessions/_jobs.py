@@ -23,7 +23,7 @@ from .._policy import (
 from .._record import Record
 from .._record import entries as e
 from ._inbox import check_label
-from ._reading import read_known
+from ._reading import read_record
 
 
 def new_id() -> str:
@@ -83,7 +83,7 @@ async def open_chat(
     options = {"streamed": True, **given(options, JOB_OPTIONS - {"notify", "rerun"}), "id": id}
     spec = spec_for(agent, options, queue)
     _, known = await record_job(journal, spec, (), options, ())
-    record = known or (await read_known(journal, id)).record
+    record = known or await read_record(journal, id)
     check_agent(record, spec.agent)
     return record
 

@@ -61,6 +61,14 @@ class Snapshot(Struct, frozen=True):
         return isinstance(self.state, Waiting) and self.due > wall_time()
 
 
+async def read_record(journal: Journal, id: str) -> Record:
+    """Raises `UnknownSession`."""
+    stored = await journal.read(id)
+    if stored is None:
+        raise UnknownSession(id)
+    return stored.record
+
+
 async def read_snapshot(journal: Journal, id: str) -> Snapshot | None:
     stored = await journal.read(id)
     return await snapshot_of(journal, stored) if stored else None

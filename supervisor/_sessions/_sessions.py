@@ -11,7 +11,7 @@ import trio
 from msgspec.structs import replace
 
 from ...agents import Agent, Attachment, ConfigError, Message
-from ...agents._agent import input_for, output_of
+from ...agents._agent import input_for
 from ...agents._base import OutputT, check_number, protected, protected_block, suggest
 from ...agents._core import Role
 from .._errors import SessionBusy, UnknownSession
@@ -38,9 +38,11 @@ from .._record import (
     Total,
     WaitInfo,
     Waiting,
+    amended,
     approvals_of,
     listed_as,
     listing_of,
+    recorded_result,
     result_of,
     waits_of,
 )
@@ -53,7 +55,15 @@ from ._history import Entry, Watch, entries_of, entry_of
 from ._host import Host
 from ._inbox import IfBusy, check_label, check_mail, check_mailbox, post_mail, screen_signal, signal_of
 from ._jobs import check_agent, check_is_root, open_chat, open_once, queue_run, record_job, spec_for
-from ._reading import Snapshot, check_not_awaited, read_descendants, read_known, root_of, snapshot_of
+from ._reading import (
+    Snapshot,
+    check_not_awaited,
+    read_descendants,
+    read_known,
+    read_record,
+    root_of,
+    snapshot_of,
+)
 from ._reasons import NOT_MOVING, explained
 from ._schedules import ScheduleInfo, read_schedules
 from ._watcher import Watcher
@@ -441,11 +451,7 @@ class Sessions:
         return fork_id
 
     async def _read(self, id: str | int) -> Record:
-        id = checked_id(id)
-        stored = await self._journal.read(id)
-        if stored is None:
-            raise UnknownSession(id)
-        return stored.record
+        return await read_record(self._journal, checked_id(id))
 
     async def _brought_up_to_date(self, infos: Sequence[SessionInfo]) -> builtins.list[SessionInfo]:
         """The index lags in what a session still waits for, in why, and in what it has spent so far."""
@@ -466,12 +472,11 @@ class Sessions:
         return [explained(current[info.id], workers, wall_time()) for info in infos]
 
     def _result_of(self, snapshot: Snapshot, agent: Agent | None) -> Result:
-        agent = agent or self._host.agents.get(snapshot.record.agent)
-        shape = output_of(agent) if agent else None
-        status, _ = listed_as(snapshot.state, snapshot.record.run.ended)
+        record = snapshot.record
+        status, _ = listed_as(snapshot.state, record.run.ended)
         if status in ENDED or status == "waiting":
-            return result_of(snapshot.record, shape=shape, descendants=snapshot.descendants)
-        return attrs.evolve(result_of(snapshot.record, ended=e.SUSPENDED), status="waiting", reason=status)
+            return recorded_result(record, snapshot.descendants, agent or self._host.agents.get(record.agent))
+        return amended(result_of(record, ended=e.SUSPENDED), status="waiting", reason=status)
 
 
 def _checked_ids(ids: Iterable[str | int]) -> list[str]:

@@ -15,7 +15,7 @@ from .._errors import SessionBusy
 from .._policy import Intent, Job, RunConfig, backoff, checked, config_for
 from .._record import NEVER, Result, Step, result_of_child, shows_as_ended
 from .._record import entries as e
-from .._run import RunContext, SessionState, choices_for
+from .._run import RunContext, SessionState, check_models
 from .._sessions import cancel_children, queue_run
 from .._time import wall_time
 from ._errors import ChildFailed, StepTimeout
@@ -150,7 +150,7 @@ class Children:
     def _spec(self, options: Mapping[str, Any]) -> e.RunSpec:
         """A child that other workers could not run from its record goes on a queue that none serves."""
         run, config = self._run, self._config(options)
-        choices_for(config.agent, run.services)
+        check_models(config, run.services)
         spec = config.spec(has_permission=bool(run.services.permission))
         is_known = self._agent in (run.services.agents.get(self._agent.name), *children_of(run.agent))
         has_deps = "deps" in options or (run.session.deps is not None and not run.session.uses_deps_hook)

@@ -24,6 +24,7 @@ from .._policy import (
     messages_of,
 )
 from .._record import entries as e
+from .._record import recorded_result
 from .._sessions import (
     Handle,
     Host,
@@ -32,7 +33,6 @@ from .._sessions import (
     queue_run,
     read_snapshot,
     record_job,
-    result_for,
     spec_for,
     wait_for_job,
 )
@@ -158,7 +158,7 @@ class Cluster:
         snapshot = await read_snapshot(self._client.journal, checked_id(id))
         if snapshot is None or not snapshot.record.run.number or snapshot.is_under_way:
             return None
-        return result_for(snapshot, agent)
+        return recorded_result(snapshot.record, snapshot.descendants, agent)
 
     async def approvals(self) -> list[Approval]:
         """What waits for a person, on every worker, by session."""

@@ -11,7 +11,7 @@ from ....agents._agent import is_batched, is_workflow, members_of, providers_of
 from ....agents._agent._repair import Search
 from ....agents._core import info_of
 from ..._capacity import Caller, Gate
-from ..._policy import RetryDeadline
+from ..._policy import RetryDeadline, RunConfig, own_summariser
 from .._context import Services
 
 _TOO_LONG = 300  # A model that asks for a longer wait than this is as good as down.
@@ -53,6 +53,13 @@ def choices_for(agent: Agent, services: Services) -> list[Choice]:
             services.ledger.check_priced(info.name)
             choices.append(Choice(provider, info, services.gates.gate_for(provider, info), tier))
     return choices
+
+
+def check_models(config: RunConfig, services: Services) -> list[Choice]:
+    """As `choices_for` the config's agent, and it raises for the model that writes summaries too."""
+    if summariser := own_summariser(config.compact):
+        choices_for(summariser, services)
+    return choices_for(config.agent, services)
 
 
 def _by_the_ordinary_route(model: Provider, tier: int) -> Provider:

@@ -8,11 +8,12 @@ import sys
 import genai_prices
 import httpx
 import pytest
+import structlog
 import trio
 
 from creche.agents import Agent, ConfigError, Usage, provider_for
 from creche.agents.testing import ScriptedModel
-from creche.supervisor import Budget, Job, events, open_supervisor
+from creche.supervisor import Budget, Job, Summarize, events, open_supervisor, workflow
 from endpoints import Endpoint, run_fleet
 from protocols import ANTHROPIC, CHAT, RESPONSES, Said
 
@@ -43,6 +44,42 @@ async def test_a_model_without_a_price_is_not_free(name):
     assert await cost_of(name, Usage(10, 5)) is None
     with pytest.raises(ConfigError, match="no price for"):
         await cost_of(name, Usage(10, 5), budget=Budget(cost=1))
+
+
+async def test_a_missing_price_is_raised_before_any_session_needs_it():
+    budget = Budget(cost=1, prices={"scripted": (1, 1)})
+    unpriced = ScriptedModel([], name="other")
+    with pytest.raises(ConfigError, match="no price for other"):
+        async with open_supervisor(
+            budget=budget, agents=Agent(ScriptedModel([])), compact=Summarize(unpriced)
+        ):
+            pass
+    async with open_supervisor(budget=budget) as supervisor:
+        with pytest.raises(ConfigError, match="no price for other"):
+            await supervisor.create(Agent(unpriced))
+
+
+async def test_a_session_that_is_claimed_and_has_no_price_is_given_back(tmp_path):
+    async def hang(_):
+        started.set()
+        await trio.sleep_forever()
+
+    @workflow
+    async def boss(flow, _: str) -> None:
+        await flow.run("child", Agent(ScriptedModel(hang, name="other")), "go")
+
+    path, started = tmp_path / "runs.db", trio.Event()
+    async with open_supervisor(journal=path) as supervisor:
+        await supervisor.spawn(boss, "go", id="w")
+        await started.wait()
+        await supervisor.drain(0)
+    with structlog.testing.capture_logs() as logs:
+        async with open_supervisor(journal=path, budget=Budget(cost=1)) as supervisor:
+            await supervisor.spawn(boss, "go", id="w")
+            while not any("no price for other" in log.get("error", "") for log in logs):
+                await trio.sleep(0.01)
+            await supervisor.sessions.cancel("w")
+            assert await supervisor.sessions.counts() == {"cancelled": 2}
 
 
 async def test_the_users_price_wins_and_is_reported_everywhere():

@@ -138,6 +138,20 @@ async def test_a_handoff_gives_the_conversation_to_the_other_agent_for_good(auto
     assert len(support.model.requests) == 1
 
 
+async def test_the_first_agents_type_does_not_bind_an_answer_that_another_gave(autojump_clock):
+    chat = Agent(ScriptedModel(["Hello."]), name="chat")
+    typed = Agent(ScriptedModel([call("handoff_to_chat")]), tools=[handoff(chat)], output_type=Refund)
+    async with open_supervisor() as supervisor:
+        results = [
+            await supervisor.run(typed, "Hi", id="s"),
+            await supervisor.run(typed, "Hi", id="s"),
+            await supervisor.get("s", agent=typed),
+            await supervisor.sessions.result("s", agent=typed),
+            *await supervisor.sessions.results(["s"], agent=typed),
+        ]
+    assert [result.output for result in results] == ["Hello."] * 5
+
+
 @pytest.mark.parametrize("served", ["support", "billing"])
 async def test_a_handoff_and_its_permissions_outlive_the_process(tmp_path, served):
     ran = []
