@@ -21,7 +21,7 @@ _LONGEST_SUMMARY = 200
 _NAME_WEIGHT = 3
 _STEM = 5  # Letters. "invoices" finds "invoice", and "creating" finds "create".
 # A word, or a hump of one. Chinese, Japanese and Korean are matched a character at a time.
-_WORD = re.compile(r"[\u2e80-\ud7af]|[A-Z]+(?![a-z])|[A-Z]?[^\W_A-Z\u2e80-\ud7af]+")
+_WORD = r"[\u2e80-\ud7af]|[A-Z]+(?![a-z])|[A-Z]?[^\W_A-Z\u2e80-\ud7af]+"  # Too slow to compile on import.
 
 _ABOUT = (
     "Find more tools. You have many that are not listed, so search before you say that something cannot be "
@@ -83,7 +83,7 @@ def _weights_of(tool: Tool) -> dict[str, int]:
 
 
 def _stems(text: str) -> list[str]:
-    return list(dict.fromkeys(word.lower().removesuffix("s")[:_STEM] for word in _WORD.findall(text)))
+    return list(dict.fromkeys(word.lower().removesuffix("s")[:_STEM] for word in re.findall(_WORD, text)))
 
 
 def _summary(tool: Tool) -> str:

@@ -1,6 +1,7 @@
 """A model behind HTTP: the one place where a wire protocol meets the network."""
 
 import contextlib
+import functools
 import hashlib
 import math
 
@@ -114,7 +115,8 @@ class Endpoint:
         if on_chunk:
             return await self._exchange(request, on_chunk, stream=True)
         stream = self._streaming.is_wise(request)
-        began = trio.current_time()
+        now = trio.lowlevel.current_clock().current_time
+        began = now()
         try:
             return await self._exchange(request, None, stream=stream)
         except ProviderError as error:
@@ -122,12 +124,12 @@ class Endpoint:
                 raise
             return await self._exchange(request, None, stream=False)
         finally:
-            self._streaming.note(trio.current_time() - began)
+            self._streaming.note(now() - began)
 
     async def _exchange(self, request: Request, on_chunk: OnChunk | None, *, stream: bool) -> Reply:
         is_sent.set(False)
         try:
-            body = Unkept(lambda: encode(self._wire, request, self._fields, stream=stream))
+            body = Unkept(functools.partial(encode, self._wire, request, self._fields, stream=stream))
             response = await (self._stream_route if stream else self._route).send(body)
         except ProviderError as error:
             self.explain(error, advise=False)  # A proxy's or a credential's error has its own advice.

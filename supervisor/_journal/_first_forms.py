@@ -20,6 +20,8 @@ def rewrites_input(entry: e.Entry) -> TypeGuard[e.Reviewed]:
 
 def without_first_form(entries: Sequence[e.Entry], review: e.Reviewed) -> tuple[int, e.Entry] | None:
     """The number of the entry that brought the reviewed input, and what is to stand in its place."""
+    if not rewrites_input(review):
+        return None
     record = Record("")
     for entry in entries:
         if len(record.conversation) <= review.index:

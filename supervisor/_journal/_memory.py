@@ -44,7 +44,7 @@ from .._record import (
 from .._record import entries as e
 from .._time import wall_clock, wall_time
 from ._chunks import Chunks
-from ._first_forms import rewrites_input, without_first_form
+from ._first_forms import without_first_form
 from ._interface import (
     CANCELLING,
     Filter,
@@ -299,7 +299,7 @@ class MemoryJournal:
         session.declined = None
         if type(entry) is e.Opened and entry.parent:
             self._join_parent(session, entry.parent)
-        elif rewrites_input(entry) and (found := without_first_form(session.entries, entry)):
+        elif type(entry) is e.Reviewed and (found := without_first_form(session.entries, entry)):
             session.entries[found[0]] = found[1]
         if self._subscribers:
             self._notify_followers(session)

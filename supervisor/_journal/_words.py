@@ -29,7 +29,7 @@ _UNSPACED = (
 )
 _ACCENT = re.compile("[\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u064b-\u065f]")
 _VOWEL_SIGNS = "\u0900-\u0963\u0970-\u0dff"  # India's scripts have marks in their words, which `\w` lacks.
-_WORD = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[{_VOWEL_SIGNS}])+)")
+_WORD = rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[{_VOWEL_SIGNS}])+)"  # Too slow to compile on import.
 
 
 class Sought(NamedTuple):
@@ -86,7 +86,7 @@ def _words_in(text: str) -> Iterator[str]:
     """In a script that has no spaces, each character is a word, and so is each pair."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", text)))
-    for unspaced, word in _WORD.findall(text.casefold()):
+    for unspaced, word in re.findall(_WORD, text.casefold()):
         if word:
             yield word[:_LONGEST_WORD]
         else:

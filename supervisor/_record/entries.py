@@ -603,6 +603,7 @@ Entry = (
 COMPLETED = Ended("completed")
 CANCELLED = Ended("cancelled", "cancelled")
 SUSPENDED = Ended("cancelled", "suspended")
+OUT_OF_TOKENS = Ended("limited", "max_total_tokens")
 OVER_BUDGET = Ended("limited", "budget")
 AWAITING_APPROVAL = Ended("waiting", "approval")
 AWAITING_BATCH = Ended("waiting", "batch")

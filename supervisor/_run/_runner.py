@@ -115,10 +115,12 @@ class Runner:
         return bool(self.run.record.calls)
 
     async def call_model(self) -> None:
-        self._end_soon(await call_model(self.run, self._preparation.choices))
+        if ending := await call_model(self.run, self._preparation.choices):
+            self._end_soon(ending)
 
     async def run_tools(self) -> None:
-        self._end_soon(await run_tools(self.run))
+        if ending := await run_tools(self.run):
+            self._end_soon(ending)
 
     # What others may ask of it.
 

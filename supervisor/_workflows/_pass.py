@@ -118,7 +118,7 @@ class Pass:
             return await self._pause()
         if self.returned:
             return None
-        return e.Ended("limited", "max_total_tokens") if self._is_out_of_tokens else e.SUSPENDED
+        return e.OUT_OF_TOKENS if self._is_out_of_tokens else e.SUSPENDED
 
     @protected
     async def step(self, name: str, kind: str, make_work: Callable[[], Work]) -> Any:

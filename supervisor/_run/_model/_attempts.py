@@ -4,33 +4,25 @@ An attempt needs a ticket from a gate, and then a reservation from the ledger. I
 second while it holds the first, since others could use the ticket meanwhile.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct
 
-from ....agents import Agent, Chunk, Message, ProviderError, Reply, Request
+from ....agents import Agent, Message, ProviderError, Reply, Request
 from ....agents._agent import NO_ANSWER, settle, shown_tools_of
 from ....agents._agent._repair import NO_REPAIRS, may_be_repaired
-from ....agents._base import interruptible
-from ....agents._core import NO_USAGE, is_sent
 from ..._capacity import Caller, Reservation, Ticket, enter_any
 from ..._policy import RetryDeadline, size, size_of_tools, timeout_for
 from ..._record import entries as e
+from .._context import RunContext
 from ._billing import billed_for, count_reply, count_waste, estimate
 from ._choices import Choice, Try, candidates
 from ._repairs import as_sent, asked_of, bounds_of, context_limit, in_force, note_success, search_of
 from ._retries import ProviderAtFault, audience_of, goes_by_evidence, leave_at, next_delay, next_look
-
-if TYPE_CHECKING:
-    from .._context import RunContext
-
-__all__ = ["Paid", "ask_model"]
+from ._sending import Sending
 
 _SHUN = 60  # How long a run prefers its other models, after giving up on one.
 _LOYALTY = 1  # How long a call waits for the member that has its prompt cached, before it takes any.
@@ -111,9 +103,6 @@ class _Call:
         self._agent = agent
         self._messages = messages
         self.reservation: Reservation = []
-        self._is_sent = False
-        self._received = 0
-        """Whether the last attempt may have reached its vendor, and the characters that it streamed."""
         policy = run.config.policy
         audience = audience_of(run)
         self._tries = [
@@ -228,8 +217,7 @@ class _Call:
         model = choice.info.name
         request = None
         is_repaired = False
-        self._is_sent = False
-        self._received = 0
+        sending = Sending(run)
         async with run.listeners.delivering():  # Slow listeners catch up at its end, with the gate free.
             try:
                 asked = asked_of(run, self._agent, choice, self._messages)
@@ -237,15 +225,17 @@ class _Call:
                 request = as_sent(run, choice, asked, repairs)
                 await run.listeners.model_call_started(model, request)
                 await run.claim.confirm()  # The lease may have lapsed while the call waited for its turn.
+                timeout = timeout_for(run.config.limits, request.max_tokens)
+                this.caller.timeout = timeout if timeout < math.inf else _USUAL_TIMEOUT
                 with run.clock if _is_off_the_clock(this) else _NO_BLOCK:
-                    reply = await self._complete(this, request)
+                    reply = await sending.complete(choice, request, timeout)
                 outcome = settle(self._agent, reply)
                 if outcome.stop_reason == "length" and self._makes_room(choice, asked, reply):
                     raise _CutOff(NO_ANSWER["length"], kind="length", usage=reply.usage)
             except ProviderError as error:
                 outcome = error
                 seconds = trio.current_time() - ticket.flight.at
-                billed = request and billed_for(request, error, self._received, seconds)
+                billed = request and billed_for(request, error, sending.received, seconds)
                 try:
                     cost = count_waste(run, model, billed)
                     is_repaired = isinstance(error, _CutOff) or self._repairs(this, error)
@@ -253,9 +243,9 @@ class _Call:
                     choice.gate.fail(ticket, error, is_repaired=is_repaired)
             except BaseException as error:
                 choice.gate.withdraw(ticket, sent=True)
-                was_stopped = self._is_sent and not isinstance(error, Exception)
-                if request and (was_stopped or self._received):
-                    count_waste(run, model, estimate(request, self._received))
+                was_stopped = sending.is_sent and not isinstance(error, Exception)
+                if request and (was_stopped or sending.received):
+                    count_waste(run, model, estimate(request, sending.received))
                 raise
             else:
                 choice.gate.succeed(ticket, outcome)
@@ -272,43 +262,6 @@ class _Call:
             return True
         await (self._after_repair(this) if is_repaired else self._after_failure(this, outcome))
         return False
-
-    @interruptible
-    async def _complete(self, this: Try, request: Request) -> Reply:
-        """Send the request, under `model_timeout` and, if it is streamed, `stall_timeout`."""
-        limits = self._run.config.limits
-        listeners = self._run.listeners
-        is_streamed = listeners.is_delivering
-        timeout = timeout_for(limits, request.max_tokens)
-        stall = (limits.stall_timeout or math.inf) if is_streamed else math.inf
-        heard = self._run.clock.now()
-        deadline = heard + timeout
-        this.caller.timeout = timeout if timeout < math.inf else _USUAL_TIMEOUT
-
-        async def on_chunk(chunk: Chunk) -> None:
-            nonlocal heard
-            if chunk.text or chunk.kind == "reset":
-                self._received += len(chunk.text)
-                listeners.chunk(chunk)
-            now = self._run.clock.now()
-            if now - heard > stall / 100:  # Moving a deadline is too dear to do always.
-                heard = now
-                scope.deadline = min(deadline, now + stall)
-
-        with trio.CancelScope(deadline=min(deadline, heard + stall)) as scope:
-            is_sent.set(True)
-            try:
-                return await this.choice.provider.complete(request, on_chunk if is_streamed else None)
-            finally:
-                self._is_sent = is_sent.get()
-        is_stalled = scope.deadline < deadline
-        what = (
-            f"was silent for {stall:g} s (stall_timeout)"
-            if is_stalled
-            else f"timed out after {timeout:g} s (model_timeout)"
-        )
-        usage = estimate(request, 0) if self._is_sent else NO_USAGE
-        raise ProviderError(f"{this.choice.info.name} {what}", retryable=True, usage=usage)
 
     def _try_of(self, ticket: Ticket) -> Try:
         for this in self._tries:

@@ -4,11 +4,8 @@
 `lessons`. The record has them too, where they serve as the first try after a restart.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -18,10 +15,8 @@ from ....agents._agent._repair import NO_REPAIRS, Bounds, Repairs, Search, key_o
 from ..._log import warn
 from ..._record import Record
 from ..._record import entries as e
-
-if TYPE_CHECKING:
-    from .._context import RunContext
-    from ._choices import Choice
+from .._context import RunContext
+from ._choices import Choice
 
 
 def asked_of(run: RunContext, agent: Agent, choice: Choice, messages: Sequence[Message]) -> Request:

@@ -1,7 +1,8 @@
 """The first half of a supervised step: get the conversation ready, and record the model's reply to it."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import trio
 
@@ -9,7 +10,7 @@ from ....agents import ConfigError, Message
 from ....agents._agent import is_batched
 from ....agents._base import call_hook
 from ....agents._core import as_messages
-from ..._policy import Outgoing, Summarize, after_empty_reply, before_model_call
+from ..._policy import Outgoing, after_empty_reply, before_model_call
 from ..._record import UNREAD
 from ..._record import entries as e
 from .._context import RunContext
@@ -26,21 +27,11 @@ async def call_model(run: RunContext, choices: Sequence[Choice]) -> e.Ended | No
     If a review stops an input, it does neither: the record then says how the run ends.
     """
     record = run.record
-
-    def keep(paid: Paid) -> None:
-        reply = paid.reply
-        run.claim.add(e.Replied(reply.message, reply.stop_reason, paid.model, reply.usage, paid.cost))
-        run.output = reply.output if reply.stop_reason == "stop" else UNREAD
-        if reply.correction:
-            run.claim.add(e.Said(Message("user", reply.correction)))
-        elif reply.stop_reason == "empty":
-            for entry in after_empty_reply(record, run.config.limits):
-                run.claim.add(entry)
-
+    keep = functools.partial(_record_reply, run)
     if record.awaited_reply:  # Nothing joins the conversation until that has come.
-        return await _ask_in_batch(run, choices, keep)
+        return await run.services.batcher().ask(run, choices, await _outgoing(run), keep)
     if run.is_out_of_tokens:
-        return e.Ended("limited", "max_total_tokens")
+        return e.OUT_OF_TOKENS
     if (record.run.iterations + 1) % _STEPS_BETWEEN_YIELDS == 0:
         await trio.lowlevel.checkpoint()
     if record.run.iterations or run.audience != "service":  # A job's input was stored when it was submitted.
@@ -49,40 +40,39 @@ async def call_model(run: RunContext, choices: Sequence[Choice]) -> e.Ended | No
         run.claim.add(entry)
     if record.unreviewed and not await review_inputs(run):
         return None
-    if is_batched(run.agent.model):
-        return await _ask_in_batch(run, choices, keep)
     async with run.isolated_if_suspect(is_model_call=True):
-        if run.config.compact is None:
-            return await ask_model(run, run.agent, choices, await _outgoing(run), keep)
-        return await _ask_compacted(run, run.config.compact, choices, keep)
+        if run.config.compact and (ending := await _compact(run, choices)):
+            return ending
+        if is_batched(run.agent.model):
+            return await run.services.batcher().ask(run, choices, await _outgoing(run), keep)
+        after_overflow = run.config.compact and functools.partial(_compacted, run, choices)
+        return await ask_model(run, run.agent, choices, await _outgoing(run), keep, after_overflow)
 
 
-async def _ask_in_batch(
-    run: RunContext, choices: Sequence[Choice], keep: Callable[[Paid], None]
-) -> e.Ended | None:
-    if run.config.compact and not run.record.awaited_reply:
-        from ._compaction import compact_if_due
+def _record_reply(run: RunContext, paid: Paid) -> None:
+    reply = paid.reply
+    run.claim.add(e.Replied(reply.message, reply.stop_reason, paid.model, reply.usage, paid.cost))
+    run.output = reply.output if reply.stop_reason == "stop" else UNREAD
+    if reply.correction:
+        run.claim.add(e.Said(Message("user", reply.correction)))
+    elif reply.stop_reason == "empty":
+        for entry in after_empty_reply(run.record, run.config.limits):
+            run.claim.add(entry)
 
-        if pause := await compact_if_due(run, run.config.compact, choices):
-            return pause
-    return await run.services.batcher().ask(run, choices, await _outgoing(run), keep)
 
-
-async def _ask_compacted(
-    run: RunContext, compact: Summarize, choices: Sequence[Choice], keep: Callable[[Paid], None]
-) -> e.Ended | None:
-    """Ask once old turns have been summarised, as far as they need to be. An overflow may show that need."""
+async def _compact(run: RunContext, choices: Sequence[Choice]) -> e.Ended | None:
+    """Have old turns summarised, as far as they need to be. Returns how the run stops, if it must."""
     from ._compaction import compact_if_due
 
-    async def after_overflow() -> Sequence[Message]:
-        await compact_if_due(run, compact, choices)
-        return await _outgoing(run)
+    assert run.config.compact
+    pause = await compact_if_due(run, run.config.compact, choices)
+    return pause or (e.OUT_OF_TOKENS if run.is_out_of_tokens else None)
 
-    if pause := await compact_if_due(run, compact, choices):
-        return pause
-    if run.is_out_of_tokens:
-        return e.Ended("limited", "max_total_tokens")
-    return await ask_model(run, run.agent, choices, await _outgoing(run), keep, after_overflow)
+
+async def _compacted(run: RunContext, choices: Sequence[Choice]) -> Sequence[Message]:
+    """The messages to send, once an overflow has shown how large a request may be."""
+    await _compact(run, choices)
+    return await _outgoing(run)
 
 
 async def _outgoing(run: RunContext) -> Sequence[Message]:

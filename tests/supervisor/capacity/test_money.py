@@ -162,12 +162,15 @@ async def test_groups_take_no_memory_and_keep_their_counts(tmp_path, monkeypatch
         async with supervisor.map(agent, (Job("hi", group=str(n)) for n in range(100))) as results:
             return {result.reason async for result in results}
 
-    budget = Budget(name=name, per_group=per_group)
+    def accounts():
+        gc.collect()
+        return sum(type(each).__name__.endswith("Account") for each in gc.get_objects())
+
+    budget, of_other_tests = Budget(name=name, per_group=per_group), accounts()
     async with open_supervisor(journal=name and tmp_path / "j.db", budget=budget) as supervisor:
         assert await reasons() == {None}
         with trio.fail_after(30):
-            while sum(type(each).__name__.endswith("Account") for each in gc.get_objects()) > 20:
-                gc.collect()
+            while accounts() > of_other_tests + 20:
                 await trio.sleep(0.5)
         assert await reasons() == {"budget"}
 
