@@ -94,17 +94,8 @@ class Session(Handle[OutputT]):
     async def _post_mail(self, message: Message, wake: bool, key: str | None) -> None:
         config = self._state.config or self._config
         record = self._last_seen() or (await self._read()).record
-        has_runs_hooks = "review" in config.options
-        await post_mail(
-            self._journal,
-            record,
-            message,
-            wake,
-            key,
-            config.review,
-            self._state.deps,
-            has_runs_hooks=has_runs_hooks,
-        )
+        deps, by_run = self._state.deps, "review" in config.options
+        await post_mail(self._journal, record, message, wake, key, config.review, deps, by_run=by_run)
 
     def _attach(self) -> None:
         if self.id not in self._fleet.live:

@@ -24,7 +24,7 @@ from .._policy import (
     config_for,
     given,
 )
-from .._record import Active, Approval, Queued, Record, Result, is_interim, recorded_result
+from .._record import Active, Approval, Idle, Queued, Record, Result, is_interim, recorded_result
 from .._record import entries as e
 from .._run import RunRequest, check_models, enclosing_services, session_for
 from .._sessions import Host, Sessions, read_record, read_snapshot, record_job
@@ -63,11 +63,13 @@ class _FleetHost(Host):
         if runner := self._fleet.live.get(id):
             await runner.hurry_to_open()
 
-    async def wait_for_runner(self, id: str) -> None:
+    async def wait_for_cancelling(self, id: str) -> None:
         if id not in self._fleet.live:
             await self._scheduler.wait_polled()
         if runner := self._fleet.live.get(id):
-            await runner.done.wait()
+            await runner.hurry_to_open()
+            if not runner.is_open or runner.run.record.run.cancelling:  # Or it is a later run's.
+                await runner.done.wait()
 
 
 class Supervisor:
@@ -223,9 +225,7 @@ class Supervisor:
         await trio.lowlevel.checkpoint()
         id = checked_id(id)
         snapshot = await read_snapshot(self._fleet.journal, id)
-        if snapshot is None or isinstance(snapshot.state, (Active, Queued)) or id in self._fleet.live:
-            return None
-        if not snapshot.record.run.number:
+        if snapshot is None or isinstance(snapshot.state, (Idle, Queued, Active)) or id in self._fleet.live:
             return None
         return recorded_result(snapshot.record, snapshot.descendants, agent)
 

@@ -88,6 +88,8 @@ class DurableClaim:
         self._outage: Unavailable | None = None
         self._error: Exception | None = None
         self._release: Release | None = None
+        self._last_mail: Sequence[e.Mailed] = ()
+        """What was in its inbox when it was released."""
         self._has_holder = True
         self._is_listing_stale = False
         self._is_usage_unlisted = False
@@ -159,6 +161,8 @@ class DurableClaim:
             raise self._error
         if ended:
             self.record.apply(ended)
+        for mail in self._last_mail:  # So that its holder sees whether the session has been woken.
+            self.record.apply(mail)
         return True
 
     # For its journal.
@@ -207,6 +211,8 @@ class DurableClaim:
         del self._taken[: len(write.taken)]
         self.is_stored |= write.listing is not None
         self.is_released = answer.is_released
+        if answer.is_released:
+            self._last_mail = [each.entry for each in answer.inbox if isinstance(each.entry, e.Mailed)]
         if write.release and not answer.is_released:  # Its inbox has held it back.
             self._release = None if self._has_holder else Release()
             self._is_listing_stale = True

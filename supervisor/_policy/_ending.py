@@ -57,7 +57,8 @@ def ending_for(record: Record, limits: Limits, repeats: int = 0) -> e.Ended | No
     run = record.run
     if run.cancelling:
         return e.CANCELLED
-    if (record.holds or (record.calls and not record.steps)) and awaiting_people(record):
+    may_be_stopped = record.is_held if record.holds else record.calls and not record.steps
+    if may_be_stopped and awaiting_people(record):
         return e.AWAITING_APPROVAL
     if run.deaths_in_isolation and is_killer(record, limits):
         why = f"{run.deaths} processes in a row died or fell silent while running it; run it again to go on"

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...agents import ConfigError, Message
 from ...agents._base import Hook, Object, call_hook, clean, describe
@@ -132,10 +133,12 @@ async def screen(
     metadata: Mapping[str, Any],
     deps: Any,
     *,
+    by_run: bool = False,
     may_defer: bool = False,
 ) -> Screened:
     """Review an input before anything stores it, so that what is rewritten or denied never is stored.
 
+    `by_run` says that the hooks are those of the run which will read it.
     With `may_defer`, a message whose review fails is left as it is, for the session's runner to review.
     """
     if not hooks:
@@ -148,7 +151,7 @@ async def screen(
             verdict, text = await judge(hooks, review)
             if may_defer and verdict == FAILED:
                 continue
-            verdicts[number] = verdict
+            verdicts[number] = replace(verdict, by_run=by_run)
             is_denied = verdict.word == "deny"
             kept[number] = Message("user", BLOCKED_TEXT) if is_denied else attrs.evolve(message, content=text)
     is_changed = tuple(kept) != messages

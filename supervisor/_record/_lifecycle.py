@@ -184,7 +184,7 @@ def is_under_way(record: Record, state: Lifecycle, descendants: Descendants, now
 
 def _wait_ends_at(record: Record, descendants: Descendants) -> float:
     """Nothing moves until people have given every answer. After that, any one wait's end will do."""
-    if record.steps and not record.holds:
+    if record.steps and not record.is_held:
         return _workflow_goes_on_at(record, record.steps)
     if asked := [call.asked for call in awaiting_people(record) if call.asked]:
         return max(NEVER if each.expires is None else each.expires for each in asked)
@@ -215,7 +215,7 @@ def step_goes_on_at(record: Record, call: OpenCall) -> float:
 def has_moving_children(record: Record, descendants: Descendants) -> bool:
     """Whether a workflow in the tree has a child that goes on with nobody's help, or has news of one."""
     for each in tree_of(record, descendants):
-        steps = None if each.holds else each.steps  # While a text is held for a person, it does not go on.
+        steps = None if each.is_held else each.steps
         if steps and (steps.idled is None or any(step.moving for step in _awaited_steps(steps))):
             return True
         if each is not record and not each.is_subagent and not _is_paused(each, descendants):
@@ -261,7 +261,7 @@ def waits_to_forward_to(record: Record, child: Record, descendants: Descendants)
     return [
         wait
         for wait in waits_of(child, descendants)
-        if wait.kind == "signal" and record.signal_named(wait.name)
+        if wait.kind == "signal" and record.signal_named(wait.name, deadline=wait.until)
     ]
 
 

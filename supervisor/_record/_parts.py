@@ -29,7 +29,7 @@ class OpenCall(Struct, eq=False):
     abandoned: e.Abandoned | None = None
     awaited: e.Awaited | None = None
     outcome: Message | None = None
-    """What its wait came to, until that is reviewed and becomes its result."""
+    """What it or its wait came to, until that is reviewed and becomes its result."""
     verdict: e.Verdict | None = None
     """If that is a signal's value, what the review hooks said of it before it was stored."""
     result: Message | None = None
@@ -60,14 +60,21 @@ class OpenCall(Struct, eq=False):
         return self.call if rewritten is None else attrs.evolve(self.call, arguments=rewritten)
 
     @property
+    def has_returned(self) -> bool:
+        """Whether its tool has, though the call may have no result yet."""
+        return self.awaited is not None or self.outcome is not None
+
+    @property
     def is_in_doubt(self) -> bool:
         """Whether its tool has been called, and has not been heard to return."""
-        return self.started is not None and not self.started.delegated and self.awaited is None
+        return self.started is not None and not self.started.delegated and not self.has_returned
 
     def cut_short(self, how: str) -> Message:
         """The result for a call that will not be finished."""
         if self.awaited:
             fate = "It was still waiting."
+        elif self.outcome:
+            fate = "It ran, but its result was not passed on."
         elif self.started:
             fate = "Its outcome is unknown: it may or may not have taken effect."
         else:

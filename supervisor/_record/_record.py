@@ -72,7 +72,7 @@ class Record(Struct, eq=False, weakref=True):
     """The texts that are held for a person."""
     awaited_reply: e.Awaited | None = None
     unreviewed: dict[int, e.Verdict | None] = {}
-    """The index of each input that no model has seen or review has passed, with any verdict so far."""
+    """The index of each input that no model has seen, with any verdict from before it was stored."""
     decisions: dict[int, e.Decided] = {}
     """What people decided, by position."""
     earlier_usage: Usage = NO_USAGE
@@ -116,6 +116,22 @@ class Record(Struct, eq=False, weakref=True):
         )
 
     @property
+    def is_held(self) -> bool:
+        """Whether a text that is held for a person stops the run. A step's value stops only that step."""
+        if not (self.holds and self.steps):
+            return bool(self.holds)
+        return any(hold.asked and hold.asked.held and not hold.asked.held.result for hold in self.holds)
+
+    @property
+    def unpassed_answer(self) -> int | None:
+        """The index of an answer that has yet to pass the review hooks which its run was under."""
+        if self.run.stop_reason != "stop" or self.run.is_answer_reviewed:
+            return None
+        index = len(self.conversation) - 1
+        has_hooks = self.spec is not None and "review" in (*self.spec.hooks, *self.spec.live)
+        return index if has_hooks or self.hold_on("answer", index) else None
+
+    @property
     def summarised_through(self) -> int:
         """The index before which a summary stands for the conversation."""
         return self.compaction.entry.through if self.compaction else 0
@@ -147,16 +163,20 @@ class Record(Struct, eq=False, weakref=True):
         return call_key(self.opened.token if self.opened else self.id, position)
 
     def signal_for(self, awaited: e.Awaited) -> e.Signalled | None:
-        """The signal that a wait would take. One that was sent after its deadline is too late."""
-        signal = self.signal_named(awaited.name, awaited.position)
-        if signal and signal.at and awaited.deadline is not None and signal.at > awaited.deadline:
-            return None
-        return signal
+        """The signal that a wait would take."""
+        return self.signal_named(awaited.name, awaited.position, awaited.deadline)
 
-    def signal_named(self, name: str | None, position: int | None = None) -> e.Signalled | None:
-        """The oldest of this name that is for any wait, or for that of the call at `position`."""
+    def signal_named(
+        self, name: str | None, position: int | None = None, deadline: float | None = None
+    ) -> e.Signalled | None:
+        """The oldest of this name that is for any wait, or for that of the call at `position`.
+
+        It is `None` if that one was sent after the `deadline`.
+        """
         named = (signal for signal in self.signals if signal.name == name)
-        return next((signal for signal in named if signal.position in (None, position)), None)
+        signal = next((signal for signal in named if signal.position in (None, position)), None)
+        is_late = signal and signal.at and deadline is not None and signal.at > deadline
+        return None if is_late else signal
 
     def turn_of(self, messages: Sequence[Message]) -> Turn | None:
         """The latest turn that began with this input, among those that are remembered."""
@@ -370,10 +390,8 @@ class Record(Struct, eq=False, weakref=True):
     # The conversation.
 
     def _add_input(self, message: Message, verdict: e.Verdict | None) -> None:
-        has_passed = verdict is not None and verdict.word in ("allow", "rewrite")
-        if message.role == "user" and not has_passed:
-            self.unreviewed[len(self.conversation)] = verdict
         if message.role == "user":
+            self.unreviewed[len(self.conversation)] = verdict
             self.latest_input = len(self.conversation)
         self.conversation.append(message)
 
@@ -456,6 +474,8 @@ class Record(Struct, eq=False, weakref=True):
         if entry.held:
             self.holds += (OpenCall(entry.position, entry.call, asked=entry),)
             self.next_position += 1
+            if entry.held.result:
+                self.calls[entry.held.target].outcome = entry.held.result
         else:
             self.calls[entry.position].asked = entry
             self.calls[entry.position].decided = None  # The hooks may have allowed an older tool.

@@ -297,7 +297,7 @@ def _shape_of(agent: Agent | str | None) -> Output | None:
 def _unknown_calls(record: Record, *, is_waiting: bool) -> list[ToolCall]:
     """With those that a stop has cut short, of which no model has been told yet."""
     told = [each.call for each in record.run.unknown if not (each.result or each.is_inherited)]
-    cut_short = [call.as_run for call in record.unanswered() if call.is_in_doubt and not call.outcome]
+    cut_short = [call.as_run for call in record.unanswered() if call.is_in_doubt]
     return told if is_waiting else told + cut_short
 
 

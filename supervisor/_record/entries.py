@@ -50,6 +50,12 @@ class Verdict(_Part, frozen=True):
     reason: str = ""
     expires: float | None = None
     """With `ask`, the seconds that a person has to answer."""
+    by_run: bool = False
+    """For a text that was reviewed before it was stored, whether its run's own hooks were among them."""
+
+    @property
+    def has_passed(self) -> bool:
+        return self.word in ("allow", "rewrite")
 
 
 class Held(_Part, frozen=True):

@@ -24,7 +24,7 @@ from .._record import entries as e
 from .._time import wall_time
 from ._context import RunContext
 from ._invocation import is_repeatable, note_unknown, repeat_of
-from ._results import answer, is_past_running
+from ._results import answer
 
 _REPEAT_EXPIRES = 86_400  # Seconds.
 
@@ -58,23 +58,23 @@ async def authorise_calls(run: RunContext, agent: Agent, calls: Sequence[OpenCal
 def check_has_tools(record: Record, agent: Agent) -> None:
     """Raises `ConfigError` if `agent` would have to drop a call that is approved, or is to run again."""
     for call in record.unanswered():
-        if _is_promised(record, call) and all(tool.name != call.call.name for tool in agent.tools):
+        if _is_promised(call) and all(tool.name != call.call.name for tool in agent.tools):
             raise ConfigError(
                 f"it has a call to {call.call.name} to make, and the agent {agent.name!r} has no such tool. "
                 "Resume it with an agent that has, or cancel it"
             )
 
 
-def _is_promised(record: Record, call: OpenCall) -> bool:
+def _is_promised(call: OpenCall) -> bool:
     if call.started:
-        return bool(call.started.idempotent or call.is_delegated) and not is_past_running(record, call)
+        return bool(call.started.idempotent or call.is_delegated) and not call.has_returned
     return call.decided.allowed if call.decided else call.asked is not None
 
 
 async def _answer_refused(run: RunContext, agent: Agent, calls: Sequence[OpenCall]) -> list[Authorised]:
     authorised: list[Authorised] = []
     for call in calls:
-        if call.result or is_past_running(run.record, call):
+        if call.result or call.has_returned:
             continue
         outcome = _authorise(run, agent, call)
         if isinstance(outcome, Authorised):

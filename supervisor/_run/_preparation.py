@@ -1,4 +1,4 @@
-"""Getting a run ready to work: its deps, and the agent that its record names, with that agent's hooks."""
+"""Getting a run ready to work: its permit, its deps, and the agent that its record names."""
 
 import contextlib
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from ._reviews import answer_awaits_review
 
 
 class Preparation(Struct, eq=False):
-    """One run's. Its methods return how the run ends or pauses, if it cannot be got ready."""
+    """One run's."""
 
     _request: RunRequest
     choices: Sequence[Choice]
@@ -28,16 +28,38 @@ class Preparation(Struct, eq=False):
     teardown: contextlib.AsyncExitStack | None = None
     """Close it when the run stops, to leave the deps hook's block."""
     _handed_off: e.HandedOff | None = None
-    _are_hooks_unasked: bool = False
+    _is_for_work: bool = False
+    """A run that only has to end gets no permit, and none of its hooks is asked."""
 
     def is_ready(self, run: RunContext) -> bool:
         """It is not after a handoff, nor if the run had only to end and then mail came."""
-        return run.record.handed_off is self._handed_off and not self._are_hooks_unasked
+        return self._is_for_work and run.record.handed_off is self._handed_off
 
-    async def make_deps(self, run: RunContext) -> e.Ended | None:
+    async def get_ready(self, run: RunContext) -> e.Ended | None:
+        """Returns how the run ends or pauses, if it cannot be got ready."""
+        record = run.record
+        if record.run.cancelling:
+            return None
+        if record.calls or record.holds:
+            await expire_approvals(run.services.journal, record)
+        agent = run.agent = agent_at_work(record, run.config, run.services)
+        if agent is not self._request.config.agent or self._handed_off:
+            self.choices = choices_for(agent, run.services)
+        self._handed_off = record.handed_off
+        self._is_for_work = has_work(run) and not is_killer(record, run.config.limits)
+        if not self._is_for_work:
+            return None
+        if run.parent is None and not run.permits.is_running:
+            with run.clock:
+                await run.permits.run(run.rank)
+        if run.session.uses_deps_hook and (ending := await self._make_deps(run)):
+            return ending
+        return await self._ask_session_hooks(run, agent) if has_session_hooks(agent) else None
+
+    async def _make_deps(self, run: RunContext) -> e.Ended | None:
         """If the hook fails, the session waits for another try, here or on another worker."""
         maker = run.services.deps
-        if maker is None or not run.session.uses_deps_hook or self.teardown or not run.permits.is_running:
+        if maker is None or self.teardown:
             return None
         await run.claim.flush()  # If the hook kills the process, the record must show that this had begun.
         (info,) = await run.services.journal.infos([run.id])
@@ -48,22 +70,6 @@ class Preparation(Struct, eq=False):
                 run.session.deps = await maker.make(info, self.teardown)
         except Exception as error:
             return _wait_for_hook(run, f"the deps hook raised {describe(error)}")
-        return None
-
-    async def take_agent(self, run: RunContext) -> e.Ended | None:
-        record = run.record
-        if record.run.cancelling:
-            return None
-        if record.calls or record.holds:
-            await expire_approvals(run.services.journal, record)
-        agent = run.agent = agent_at_work(record, run.config, run.services)
-        if agent is not self._request.config.agent or self._handed_off:
-            self.choices = choices_for(agent, run.services)
-        self._handed_off = record.handed_off
-        self._are_hooks_unasked = has_session_hooks(agent)
-        if self._are_hooks_unasked and not is_killer(record, run.config.limits) and has_work(run):
-            self._are_hooks_unasked = False
-            return await self._ask_session_hooks(run, agent)
         return None
 
     async def _ask_session_hooks(self, run: RunContext, agent: Agent) -> e.Ended | None:

@@ -12,7 +12,7 @@ from ...agents._agent import (
     providers_of,
     tools_of,
 )
-from .._errors import CannotResume
+from .._errors import CannotResume, SessionBusy
 from .._journal import Claim
 from .._log import warn
 from .._policy import AGENT_OPTIONS, RESTRICTIONS, Intent, RunConfig, Start, config_for, screen
@@ -77,6 +77,8 @@ class RunRequest(Struct, eq=False):
         if start is None:
             return None
         if record.run.cancelling and not start.is_new_run:  # It only has to end, which needs nothing.
+            if start.input:
+                raise SessionBusy(f"session {record.id!r} is being cancelled; await its cancel() first")
             return self.config
         descendants: Descendants = (
             await read_descendants(services.journal, record) if record.calls or record.steps else {}
@@ -88,7 +90,7 @@ class RunRequest(Struct, eq=False):
             await check_monitor(services.journal, spec)
         is_relabelled = self.intent.kind == "job" and self.session.metadata not in ({}, record.metadata)
         metadata = self.session.metadata if is_relabelled or record.opened is None else record.metadata
-        input = await screen(config.review, start.input, record.id, metadata, self.session.deps)
+        input = await screen(config.review, start.input, record.id, metadata, self.session.deps, by_run=True)
         if record.opened is None:
             claim.add(self._first_entry(config))
         elif is_relabelled:

@@ -41,6 +41,8 @@ async def take_final_result(run: RunContext) -> None:
     record = run.record
     if record.calls or record.holds or record.run.denial or record.run.cancelling:
         return
+    if record.handoffs[-1:] == ((len(record.conversation), run.agent.name),):  # They were another's calls.
+        return
     if (reply := final_reply(run.agent, record.conversation)) is None:
         return
     run.claim.add(e.Replied(reply.message, reply.stop_reason, "", cost=0, by_tool=True))
@@ -84,16 +86,8 @@ async def end_wait(run: RunContext, call: OpenCall) -> e.Resolved | None:
 
 async def deliver_outcome(run: RunContext, call: OpenCall) -> None:
     """Deliver what an unanswered call has come to, if anything. A person may be seeing that first."""
-    hold = run.record.hold_on("tool_result", call.position)
-    held = hold.asked.held if hold and hold.asked else None
-    if result := held.result if held else call.outcome:
-        await deliver(run, call, result)
-
-
-def is_past_running(record: Record, call: OpenCall) -> bool:
-    """Whether a call's tool has returned, though the call has no result yet."""
-    is_held = bool(record.holds) and record.hold_on("tool_result", call.position) is not None
-    return is_held or call.awaited is not None or call.outcome is not None
+    if call.outcome:
+        await deliver(run, call, call.outcome)
 
 
 def _out_of_time(signal: str | None) -> str:

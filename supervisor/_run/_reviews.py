@@ -31,13 +31,14 @@ _TEXT_SCHEMA = {
 async def review_inputs(run: RunContext) -> bool:
     """Review the inputs that no model has seen. Returns whether all of them have passed."""
     record = run.record
-    for index, verdict in list(record.unreviewed.items()):
-        if not (verdict or run.config.review or record.holds):
+    for index, stored in list(record.unreviewed.items()):
+        verdict = _if_it_stands(run, stored)
+        if verdict.has_passed if verdict else not (run.config.review or record.is_held):
             continue
         text = record.conversation[index].content
         if outcome := await _outcome(run, e.Held("input", index), text, verdict=verdict):
             run.claim.add(_reviewed("input", index, text, *outcome))
-    return not record.holds and not record.run.denial
+    return not record.is_held and not record.run.denial
 
 
 def answer_awaits_review(run: RunContext) -> bool:
@@ -46,7 +47,7 @@ def answer_awaits_review(run: RunContext) -> bool:
         return False
     if is_killer(run.record, run.config.limits):
         return False
-    return bool(run.config.review or run.config.hides_text or run.record.holds)
+    return bool(run.config.review or run.config.hides_text or run.record.is_held)
 
 
 async def review_answer(run: RunContext) -> None:
@@ -60,7 +61,7 @@ async def review_answer(run: RunContext) -> None:
     if outcome is None:
         return await run.listeners.answer_reviewed(None)
     verdict, text = outcome
-    if text != first_form and verdict.word in ("allow", "rewrite"):
+    if text != first_form and verdict.has_passed:
         run.output = _read(run, text)
         if run.output is UNREAD:
             verdict = e.Verdict("deny", "it was rewritten as something that does not fit the output_type")
@@ -69,8 +70,8 @@ async def review_answer(run: RunContext) -> None:
         run.claim.add(
             e.Said(Message("user", f"That answer was not accepted: {verdict.reason}\nAnswer again."))
         )
-    is_accepted = verdict.word in ("allow", "rewrite")
-    return await run.listeners.answer_reviewed(text if is_accepted else None, is_changed=text != first_form)
+    accepted = text if verdict.has_passed else None
+    return await run.listeners.answer_reviewed(accepted, is_changed=text != first_form)
 
 
 async def keep_stopped_reply(run: RunContext) -> None:
@@ -80,7 +81,7 @@ async def keep_stopped_reply(run: RunContext) -> None:
         return
     with trio.move_on_after(_TO_JUDGE_A_STOPPED_REPLY, shield=True):
         verdict, text = await judge(run.config.review, _review_of(run, "answer", streamed))
-        kept = text if verdict.word in ("allow", "rewrite") else ""
+        kept = text if verdict.has_passed else ""
         if kept.strip():
             run.claim.add(e.Stopped(Message("assistant", kept, is_cut_short=True)))
         if kept != streamed:
@@ -92,7 +93,7 @@ async def keep_stopped_reply(run: RunContext) -> None:
 async def review_result(run: RunContext, call: OpenCall, result: Message) -> tuple[Message, e.Verdict] | None:
     """A tool's result as the model may read it, or `None` while it is held for a person."""
     held = e.Held("tool_result", call.position, result)
-    outcome = await _outcome(run, held, result.content, verdict=call.verdict)
+    outcome = await _outcome(run, held, result.content, verdict=_if_it_stands(run, call.verdict))
     if outcome is None:
         return None
     verdict, text = outcome
@@ -100,6 +101,13 @@ async def review_result(run: RunContext, call: OpenCall, result: Message) -> tup
         why = f": {verdict.reason}" if verdict.reason else "."
         return failure(call.call, ToolError(f"this call ran, but a review withheld its result{why}")), verdict
     return attrs.evolve(result, content=text), verdict
+
+
+def _if_it_stands(run: RunContext, verdict: e.Verdict | None) -> e.Verdict | None:
+    """A verdict from before a text was stored. Only a denial spares the run's own hooks from seeing it."""
+    if verdict is None or verdict.by_run or verdict.word == "deny":
+        return verdict
+    return None if any("review" in each.config.options for each in run.lineage) else verdict
 
 
 async def _outcome(

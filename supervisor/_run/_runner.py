@@ -84,9 +84,8 @@ class Runner:
 
     async def _loop(self) -> None:
         run, preparation = self.run, self._preparation
-        self._end_soon(await preparation.make_deps(run))
         if self._ending is None:
-            self._end_soon(await preparation.take_agent(run))
+            self._end_soon(await preparation.get_ready(run))
         while self.result is None:
             if self._ending is None and final_tools_of(run.agent):
                 await take_final_result(run)
@@ -97,7 +96,7 @@ class Runner:
             elif not self._steps_left:
                 await self._end(e.SUSPENDED)
             elif not preparation.is_ready(run):
-                self._end_soon(await preparation.take_agent(run))
+                self._end_soon(await preparation.get_ready(run))
             elif is_workflow(run.agent):  # Its step is one pass through its function.
                 self._end_soon(await program_of(run.agent).take_pass(run))
                 self._steps_left -= 1
@@ -301,6 +300,7 @@ class Runner:
     async def _end(self, ending: e.Ended) -> None:
         """Record the end and set `result`, unless a last inbox entry keeps the run going."""
         run = self.run
+        record = run.record
         shape = output_of(run.agent)
         type_name = output_name(shape, run.output) if ending is e.COMPLETED else None
         ended = replace(ending, output_type=type_name, elapsed=self.clock.elapsed, worked=self.clock.worked)
@@ -311,7 +311,7 @@ class Runner:
                 if ending is e.CANCELLED:
                     await keep_stopped_reply(run)
                 if ending.reason != "journal":
-                    if run.record.calls or run.record.holds or run.record.steps:
+                    if record.calls or record.steps or (ending is not e.COMPLETED and record.run.stop_reason):
                         with trio.CancelScope(shield=True):
                             descendants = await self._settle_calls(ending)
                     recorded = ended

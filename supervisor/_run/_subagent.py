@@ -96,7 +96,8 @@ async def _forward_signals(run: RunContext, call: OpenCall) -> None:
     descendants: Descendants = await read_descendants(journal, record) if record.signals else {}
     if child := descendants.get(record.key_of(call)):
         for wait in waits_to_forward_to(record, child, descendants):
-            if wait.name and record.signal_named(wait.name):  # An earlier wait may have had the only one.
+            # An earlier wait may have had the only one.
+            if wait.name and record.signal_named(wait.name, deadline=wait.until):
                 run.claim.add(e.Forwarded(call.position, wait.name, wait.session_id))
         await run.claim.flush()
     for number, (to, signal) in enumerate(call.forwarded):

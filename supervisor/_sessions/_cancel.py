@@ -47,7 +47,7 @@ async def wait_until_cancelled(journal: Journal, host: Host, id: str) -> None:
     with Watcher(journal, id) as watcher, contextlib.suppress(UnknownSession):
         snapshot = await watcher.read()
         await host.nudge(await root_of(journal, snapshot.record))
-        await host.wait_for_runner(id)
+        await host.wait_for_cancelling(id)
         if not has_ended(snapshot) and await _has_a_worker(journal, host, snapshot.record):
             with trio.move_on_after(_LEFT_TO_A_WORKER):
                 await watcher.until(has_ended)
@@ -76,9 +76,8 @@ async def close_calls(journal: Journal, claim: Claim, ended: e.Ended, root: Clai
     """
     how = "cancelled" if ended.status == "cancelled" else f"cancelled, as the run ended ({ended.reason})"
     record = claim.record
-    for hold in record.holds:
-        if hold.asked and hold.asked.held and hold.asked.held.subject == "answer":  # Nobody let it pass.
-            claim.add(e.Reviewed("answer", hold.asked.held.target, e.Verdict("deny", how), BLOCKED_TEXT))
+    if ended.status != "completed" and record.unpassed_answer is not None:
+        claim.add(e.Reviewed("answer", record.unpassed_answer, e.Verdict("deny", how), BLOCKED_TEXT))
     steps = list(record.steps.open.values()) if record.steps else []
     if record.steps:  # A child that a step has done with may have been resumed since.
         with_children = steps if ended.status == "completed" else record.steps.by_position.values()

@@ -90,7 +90,9 @@ def _conversation_through(record: Record, step: int | None) -> tuple[Message, ..
 
 def _first_unpassed(record: Record) -> int:
     """A text that a review is holding back must not get round it by way of a fork."""
-    held = [hold.asked.held for hold in record.holds if hold.asked]
+    held = (hold.asked.held for hold in record.holds if hold.asked)
     indexes = [each.target for each in held if each and each.subject != "tool_result"]
-    indexes += [index for index, verdict in record.unreviewed.items() if verdict]
+    indexes += [index for index, verdict in record.unreviewed.items() if verdict and not verdict.has_passed]
+    if record.unpassed_answer is not None:
+        indexes.append(record.unpassed_answer)
     return min(indexes, default=len(record.conversation) + len(record.calls))

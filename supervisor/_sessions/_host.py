@@ -30,5 +30,5 @@ class Host:
     async def wait_for_opening(self, id: str) -> None:
         """Return once any run that a caller here has asked for is in the record."""
 
-    async def wait_for_runner(self, id: str) -> None:
-        """Return once this process has claimed the session if it is due, and has ended that run."""
+    async def wait_for_cancelling(self, id: str) -> None:
+        """Return once this process has claimed the session if it is due, and ended any cancelled run."""

@@ -1,5 +1,6 @@
 """Mail and signals for a session's inbox, checked and reviewed before anything is recorded."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
@@ -31,15 +32,14 @@ async def post_mail(
     review: Sequence[ReviewHook],
     deps: Any,
     *,
-    has_runs_hooks: bool = False,
+    by_run: bool = False,
     if_busy: IfBusy = "join",
 ) -> None:
     """Check mail, put it before any `review` hooks, and record it as they left it."""
     check_mail(message, wake, key, if_busy)
     check_mailbox(record, e.Mailed(message, wake))
-    (mail,) = (await screen(review, (message,), record.id, record.metadata, deps)).as_mail()
-    verdict = mail.verdict if has_runs_hooks else _if_final(mail.verdict, record)
-    mail = replace(mail, wake=wake, key=key, verdict=verdict)
+    (mail,) = (await screen(review, (message,), record.id, record.metadata, deps, by_run=by_run)).as_mail()
+    mail = replace(mail, wake=wake, key=key)
     if if_busy == "refuse":
         await _post_unless_busy(journal, record.id, mail)
     elif if_busy == "interrupt" and is_busy(record):
@@ -85,15 +85,15 @@ async def screen_signal(record: Record, signal: e.Signalled, review: Sequence[Re
     about = Review(kind="tool_result", text=signal.text, session_id=record.id, metadata=record.metadata)
     verdict, text = await judge(review, about)
     text = BLOCKED_TEXT if verdict.word == "deny" else text
-    return replace(
-        signal, value=signal.value if text == signal.text else text, verdict=_if_final(verdict, record)
-    )
+    return replace(signal if text == signal.text else _rewritten(signal, text), verdict=verdict)
 
 
-def _if_final(verdict: e.Verdict | None, record: Record) -> e.Verdict | None:
-    """Only a denial is, where the run has review hooks of its own that have yet to see the text."""
-    has_own_hooks = record.spec is not None and "review" in record.spec.live
-    return None if has_own_hooks and verdict and verdict.word != "deny" else verdict
+def _rewritten(signal: e.Signalled, text: str) -> e.Signalled:
+    """A value that the hooks saw as JSON stays a value, if they have left it JSON."""
+    if not isinstance(signal.value, str):
+        with contextlib.suppress(ValueError):
+            return replace(signal, value=loads(text))
+    return replace(signal, value=text)
 
 
 def signal_of(name: str, value: Any, key: str | None, by: str | None) -> e.Signalled:

@@ -58,8 +58,9 @@ async def record_job(
     known = await journal.read(id) if "id" in options else None
     if known is None:
         await check_monitor(journal, spec)
+        deps, by_run = options.get("deps"), "review" in options
         screened = await screen(
-            review, tuple(input), id, metadata, options.get("deps"), may_defer=not spec.by_hand
+            review, tuple(input), id, metadata, deps, by_run=by_run, may_defer=not spec.by_hand
         )
         opened = e.Opened(
             spec.agent,

@@ -10,10 +10,9 @@ import attrs
 import trio
 
 from ...agents import Agent, Chunk, ConfigError
-from ...agents._agent import output_of
 from .._errors import JournalError, UnknownSession
 from .._journal import Journal
-from .._record import Descendants, Finished, Record, Result, is_unfinished, result_of, state_of_run
+from .._record import Descendants, Finished, Record, Result, is_unfinished, recorded_result, state_of_run
 from .._record import entries as e
 from ..events import Event, Lagged, RunEnded, Streamed
 from ._cursor import ROOT, Place, cursor_of, label_of, places_in
@@ -284,8 +283,7 @@ class Stream(_Reader):
         self._may_have_result = False
         if has_result:
             self._tell(root, root.take_entry())
-            agent = self._agents.get(record.agent)
-            self._end(result_of(record, shape=output_of(agent) if agent else None, descendants=descendants))
+            self._end(recorded_result(record, descendants, self._agents.get(record.agent)))
 
     def _is_past_the_end(self) -> bool:
         """Whether its cursor is that of a finished run's end, and no other run was asked for."""

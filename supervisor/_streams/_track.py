@@ -246,7 +246,7 @@ class Track:
     def _reviewed(self, entry: e.Reviewed) -> list[Item]:
         """The chunks that leave the reader with an accepted answer, and with nothing of any other."""
         is_shown = not self.hides_text and not self.record.hold_on("answer", entry.index)
-        is_accepted = entry.verdict.word in ("allow", "rewrite")
+        is_accepted = entry.verdict.has_passed
         if is_shown and is_accepted and entry.text is None:
             return []
         text = self.record.conversation[entry.index].content if entry.text is None else entry.text

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import trio
 
-from creche.agents import Agent, ConfigError, ProviderError, ToolContext, Wait
+from creche.agents import Agent, ConfigError, ProviderError, ToolContext, Wait, tool
 from creche.agents.testing import ScriptedModel, call
 from creche.supervisor import (
     Allow,
@@ -14,12 +14,15 @@ from creche.supervisor import (
     Limits,
     Pool,
     Rewrite,
+    SessionBusy,
     events,
     handoff,
     open_sessions,
     open_supervisor,
     subagent,
 )
+from creche.supervisor._journal import open_journal
+from creche.supervisor._record import entries as e
 from scripts import agent_playing, playing, reaches, said
 
 
@@ -148,6 +151,87 @@ async def test_a_signal_counts_by_when_it_was_sent_and_not_by_when_it_is_read(
         await supervisor.sessions.signal(session.id, "go", "late?")
         await trio.sleep(60)
         assert (await session.run()).output.startswith(answer)
+
+
+async def test_a_result_from_before_a_handoff_is_not_the_next_agents_final_one(autojump_clock):
+    closer = agent_playing("", "Closed.", name="closer", tools=[tool(whose, final=True)])
+    opener = agent_playing([call("whose"), call("handoff_to_closer")], tools=[whose, handoff(closer)])
+    async with open_supervisor() as supervisor:
+        assert (await supervisor.run(opener, "go")).output == "Closed."
+
+
+async def test_mail_that_wakes_a_session_as_its_run_ends_is_answered(journal):
+    async def work() -> str:
+        await may_end.wait()
+        return "worked"
+
+    agent = agent_playing(call("work"), tools=[work])
+    async with open_supervisor(journal=journal) as supervisor:
+        for turns in range(12):
+            may_end = trio.Event()
+            session = await supervisor.spawn(agent, "go", max_iterations=1)
+            await trio.sleep(0.02)
+            may_end.set()
+            for _ in range(turns % 4):
+                await trio.lowlevel.checkpoint()
+            await session.send("more", wake=True)
+            await reaches(supervisor.sessions, session.id, "completed")
+
+
+async def test_a_cancel_does_not_wait_for_the_run_that_mail_starts_next(journal):
+    async def send_after(id, seconds):
+        await trio.sleep(seconds)
+        await sessions.send(id, "more", wake=True)
+
+    async with open_supervisor(journal=journal, agents=agent_playing(latency=3600)) as supervisor:
+        sessions = supervisor.sessions
+        for number in range(30):
+            id = await sessions.submit("support", "go")
+            await reaches(sessions, id, "running")
+            with trio.fail_after(30):
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(send_after, id, number % 10 * 0.0002)
+                    await sessions.cancel(id)
+        await supervisor.drain(0)
+
+
+async def test_a_run_that_had_only_to_end_gets_its_deps_if_mail_comes(journal):
+    async def stop(chunk):
+        await trio.sleep(0.05)
+        caller.cancel()
+        await trio.sleep_forever()
+
+    async def send_mail(event):
+        if isinstance(event, events.RunStarted):
+            await supervisor.sessions.send("s", "more", key="once")
+
+    agent = agent_playing("Hi", call("whose"), tools=[whose])
+    async with open_supervisor(journal=journal) as supervisor:
+        with trio.CancelScope() as caller:  # It is suspended once its answer is recorded.
+            await supervisor.run(agent, "go", id="s", on_chunk=stop)
+    async with open_supervisor(
+        journal=journal, agents=agent, deps=lambda _: "made", on_event=send_mail
+    ) as supervisor:
+        assert (await supervisor.sessions.result("s")).output == "made"
+
+
+async def test_input_for_a_run_that_is_being_cancelled_is_refused_and_not_lost(journal):
+    agent = agent_playing(call("pause"), tools=[pause])
+    async with open_supervisor(journal=journal) as supervisor:
+        await supervisor.run(agent, "go", id="s")
+    async with open_journal(journal) as opened:  # As a canceller does, that then dies.
+        await opened.post("s", e.Cancel())
+    async with open_supervisor(journal=journal) as supervisor:
+        session = await supervisor.create(agent, id="s")
+        with pytest.raises(SessionBusy, match="being cancelled"):
+            await session.run("more")
+        await session.cancel()
+        assert (await session.run("more")).output == "more"
+
+
+async def test_a_session_that_was_only_created_has_no_result_to_get():
+    async with open_supervisor() as supervisor:
+        assert await supervisor.get((await supervisor.create(agent_playing(), "go")).id) is None
 
 
 async def test_of_two_handoffs_in_one_reply_the_first_wins(autojump_clock):

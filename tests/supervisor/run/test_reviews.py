@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import structlog
+import trio
 
 from creche.agents import Wait
 from creche.agents.testing import call
@@ -265,6 +266,51 @@ async def test_mail_and_signals_that_the_supervisors_hook_allows_still_meet_the_
         await supervisor.sessions.send("s", CARD)
         await supervisor.sessions.signal("s", "go", CARD)
         assert said((await supervisor.sessions.result("s")).conversation[2:]) == ["[card]"] * 3
+
+
+async def test_they_meet_it_when_they_are_sent_to_a_subagent(autojump_clock):
+    aide = agent_playing(call("pause"), name="aide", tools=[pause])
+    async with open_supervisor(review=lambda _: Allow()) as supervisor:
+        boss = agent_playing(call("aide", task="go"), tools=[subagent(aide)])
+        (wait,) = (await supervisor.run(boss, "go", id="s", review=redact)).waits
+        await supervisor.sessions.send(wait.session_id, CARD)
+        await supervisor.sessions.signal(wait.session_id, "go", CARD)
+        await supervisor.sessions.result("s")
+    assert said(aide.model.requests[-1].messages[2:]) == ["[card]"] * 2
+
+
+async def test_what_was_stored_before_a_run_had_its_hooks_meets_them(autojump_clock):
+    agent = agent_playing()
+    async with open_supervisor(review=lambda _: Allow()) as supervisor:
+        session = await supervisor.create(agent, CARD)
+        await session.send(CARD)
+        await session.run(review=redact)
+    assert said(agent.model.requests[0].messages) == ["[card]"] * 2
+
+
+async def test_an_answer_whose_review_is_under_way_is_kept_by_no_cancel_and_no_fork(autojump_clock):
+    async def slow(review):
+        await trio.sleep(10 * (review.kind == "answer"))
+        return Allow()
+
+    async with open_supervisor(review=slow) as supervisor:
+        session = await supervisor.spawn(agent_playing("A secret"), "go")
+        await trio.sleep(1)
+        fork = await supervisor.sessions.fork(session.id)
+        await session.cancel()
+        results = await supervisor.sessions.results([session.id, fork])
+    assert results[0].status == "cancelled"
+    assert not any("A secret" in said(result.conversation) for result in results)
+
+
+async def test_a_call_whose_result_was_held_when_its_run_was_cancelled_is_not_unknown(autojump_clock):
+    async with open_supervisor(review=on("tool_result", Ask("look"))) as supervisor:
+        session = await supervisor.spawn(agent_playing(call("fetch"), tools=[fetch]), "go")
+        await session.result()
+        await session.cancel()
+        result = await session.result()
+    assert result.unknown_calls == []
+    assert result.conversation[-1].content.endswith("It ran, but its result was not passed on.")
 
 
 async def test_a_fork_is_no_way_round_a_review(autojump_clock):

@@ -1,5 +1,6 @@
 """One durable wait: for signals, timers, questions, approvals and subagents."""
 
+import attrs
 import pytest
 import trio
 
@@ -175,6 +176,17 @@ async def test_a_subagents_wait_does_not_time_out_while_its_parent_has_the_signa
         await supervisor.sessions.signal(session.id, "paid", "yes")
         assert (await session.run()).output == "done"
     assert child.model.requests[-1].messages[-1].content == "yes"
+
+
+async def test_a_signal_that_is_too_late_for_a_subagent_stays_with_its_parent(autojump_clock):
+    aide = subagent(waiter(call("wait", name="paid", timeout=5)), name="aide")
+    parent = waiter(call("aide", task="go"), call("wait", name="paid"))
+    async with open_supervisor() as supervisor:
+        session = await supervisor.create(attrs.evolve(parent, tools=[*parent.tools, aide]), "go")
+        await session.step()  # Nobody goes on with it until it is run.
+        await trio.sleep(10)
+        await supervisor.sessions.signal(session.id, "paid", "late")
+        assert (await session.run()).output == "late"
 
 
 async def test_a_signal_that_came_in_time_wins_though_nobody_ran_until_after_the_deadline(tmp_path):
