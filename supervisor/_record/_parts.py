@@ -30,8 +30,10 @@ class OpenCall(Struct, eq=False):
     awaited: e.Awaited | None = None
     outcome: Message | None = None
     """What it or its wait came to, until that is reviewed and becomes its result."""
+    signal: e.Signalled | None = None
+    """The one that its wait took."""
     verdict: e.Verdict | None = None
-    """If that is a signal's value, what the review hooks said of it before it was stored."""
+    """What the review hooks said of that signal before it was stored, and then of the result."""
     result: Message | None = None
     forwarded: tuple[tuple[str, e.Signalled], ...] = ()
     """The signals that were set aside for its subagents, each with the id of the one that is to have it."""

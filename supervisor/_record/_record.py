@@ -507,6 +507,7 @@ class Record(Struct, eq=False, weakref=True):
             call = self.calls[entry.position]
             call.awaited = None
             call.outcome = entry.result
+            call.signal = signal
             call.verdict = signal.verdict if signal else None
 
     def _add_unknown(self, entry: e.Unknown) -> None:
@@ -533,7 +534,9 @@ class Record(Struct, eq=False, weakref=True):
 
     def _answer(self, entry: e.Answered) -> None:
         run = self.run
-        self.calls[entry.position].result = entry.message
+        call = self.calls[entry.position]
+        call.result = entry.message
+        call.verdict = entry.verdict
         run.worked_since = entry.worked
         if entry.usage is not NO_USAGE and entry.usage != NO_USAGE:
             run.usage += entry.usage
@@ -542,7 +545,7 @@ class Record(Struct, eq=False, weakref=True):
             self._release_hold("tool_result", entry.position)
         if self.steps:
             return
-        results = [call.result for call in self.calls.values() if call.result]
+        results = [each.result for each in self.calls.values() if each.result]
         if len(results) == len(self.calls):
             if run.deaths and not any(result.is_error for result in results):
                 self._clear_suspects(self.calls.values())
@@ -580,27 +583,45 @@ class Record(Struct, eq=False, weakref=True):
                 self.run.tool_calls += entry.step == "call"
                 self.next_position += 1
             case e.StepEnded():
-                call = self.calls.pop(steps.by_name[entry.name].position, None)
-                steps.end(entry, call and (call.result or call.outcome), self.next_position)
-                if entry.how == "done" and self.run.deaths and call:
-                    self._clear_suspects([call])
+                self._end_step(steps, entry)
             case e.Spawned():
                 steps.by_position[entry.position].is_spawned = True
             case e.Restarted():
                 steps.restart(entry)
             case e.Scoped():
                 steps.by_name[entry.name].scope_ends_at = entry.ends_at
+                steps.by_name[entry.name].scope_left = entry.left
+            case e.Busy():
+                steps.busy.append(entry)
             case e.Expired():
                 steps.expire(entry)
             case e.Escaped():
                 steps.mark_to_retry(entry.names)
             case e.Reopened():
+                kept = (steps.by_name[name].kept_call for name in entry.names)
+                self.calls |= {call.position: copy.copy(call) for call in kept if call}
                 steps.reopen(entry)
             case e.Idled():
                 steps.idled = entry
             case _:
                 assert_never(entry)
         return None
+
+    def _end_step(self, steps: Steps, entry: e.StepEnded) -> None:
+        """Nothing that had come for a cancelled step is lost: a value is kept, and a signal put back."""
+        step = steps.by_name[entry.name]
+        call = self.calls.pop(step.position, None)
+        result = call and (call.result or (call.outcome if entry.how == "done" else None))
+        steps.end(entry, result, self.next_position)
+        if self.holds:
+            self._release_hold("tool_result", step.position)
+        if call and entry.how == "done" and self.run.deaths:
+            self._clear_suspects([call])
+        if call and entry.how == "cancelled" and call.outcome and not call.result:
+            if call.started:
+                step.kept_call = call
+            elif call.signal and call.signal.position is None:
+                self.signals = (call.signal, *self.signals)
 
     def _take_childs_report(self, report: e.ChildStopped) -> None:
         """One from an earlier turn finds no step."""

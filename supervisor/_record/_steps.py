@@ -1,10 +1,14 @@
 """What a workflow's entries add up to: its steps, by name. A record has these once it has a step."""
 
+import bisect
+import copy
+
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from ...agents import Message
 from . import entries as e
+from ._parts import OpenCall
 
 
 class Reports(Struct, eq=False):
@@ -19,12 +23,15 @@ class Reports(Struct, eq=False):
     """The child of each report of a failure so far."""
     first_runs: dict[int, int] = {}
     """For a child that has been reopened, the run from which its restarts are counted."""
+    last: tuple[float, int] = (0, 0)
+    """The time of the latest report, and its number among all the workflow's."""
 
     def copy(self) -> "Reports":
-        return Reports(*(each.copy() for each in astuple(self)))
+        return Reports(*map(copy.copy, astuple(self)))
 
-    def add(self, report: e.ChildStopped) -> None:
+    def add(self, report: e.ChildStopped, number: int) -> None:
         index = report.index
+        self.last = report.at, number
         self.latest[index] = report
         self.completed.discard(index)
         self.failed.pop(index, None)
@@ -52,12 +59,16 @@ class Step(Struct, eq=False, gc=False):
     order: int = 0
     """The place of its outcome among all that have come."""
     scope_ends_at: float | None = None
+    scope_left: float | None = None
+    """These two are as in `Scoped`."""
     expired_order: int | None = None
     """If a deadline passed first, the place of that."""
     next_position: int = 0
     """The record's, when it ended. If that has grown, a later step has begun."""
     result: Message | None = None
     """What its call came to."""
+    kept_call: OpenCall | None = None
+    """Its call, if that had returned when the step was cancelled. Reopening it does not make that again."""
     is_spawned: bool = False
     outcomes: dict[int, e.ChildStopped] = {}
     """The latest reports when it ended. A child that is resumed later does not change them."""
@@ -72,11 +83,15 @@ class Step(Struct, eq=False, gc=False):
         return len(self.began.jobs) - len(reports.completed) - len(reports.failed) - len(reports.paused)
 
     @property
+    def has_outcome(self) -> bool:
+        return self.ended is not None and self.ended.how != "cancelled"
+
+    @property
     def given_order(self) -> int | None:
         """Where a pass hears of it. `None` while it is open, and if the function cancels it by itself."""
         if self.expired_order is not None:
             return self.expired_order
-        return None if self.ended is None or self.ended.how == "cancelled" else self.order
+        return self.order if self.has_outcome else None
 
     def copy(self) -> "Step":
         return replace(self, reports=self.reports.copy() if self.began.jobs else _NO_REPORTS)
@@ -108,6 +123,8 @@ class Steps(Struct, eq=False):
 
     They are in the first as it fails, and in the second once it has.
     """
+    busy: list[e.Busy] = []
+    """Each change, in the order of their places."""
     idled: e.Idled | None = None
     """With its countdown as it now stands. It is `None` if there is news that the function has not had."""
 
@@ -120,6 +137,7 @@ class Steps(Struct, eq=False):
             open={position: copies[position] for position in self.open},
             outcomes=[copies[step.position] for step in self.outcomes],
             reported=self.reported.copy(),
+            busy=self.busy.copy(),
         )
 
     def begin(self, entry: e.StepBegan, position: int) -> None:
@@ -129,8 +147,8 @@ class Steps(Struct, eq=False):
         self.idled = None
 
     def take_report(self, step: Step, report: e.ChildStopped) -> None:
-        step.reports.add(report)
         self.reported.append(step.position)
+        step.reports.add(report, len(self.reported))
         if self.idled:
             countdown = self.idled.countdown - 1
             is_news = step.ended is None and (report.urgent or countdown <= 0)
@@ -156,6 +174,11 @@ class Steps(Struct, eq=False):
         step.expired_order = len(self.outcomes)
         self.outcomes.append(step)
 
+    def was_busy_at(self, place: int) -> bool:
+        """Whether the function had a task that waited for the world, when it was given this outcome."""
+        changes = bisect.bisect_right(self.busy, place, key=lambda change: change.place) if self.busy else 0
+        return changes > 0 and self.busy[changes - 1].is_busy
+
     def is_given_at(self, order: int) -> bool:
         """Whether the outcome in this place is one that a pass waits for, and has not been replaced."""
         step = self.outcomes[order]
@@ -174,13 +197,14 @@ class Steps(Struct, eq=False):
         )
 
     def reopen(self, entry: e.Reopened) -> None:
-        """A call is made afresh, at a new position. Children go on from their records."""
+        """A call is made afresh at a new position, unless it was kept. Children go on from their records."""
         for name in entry.names:
             step = self.by_name[name]
-            if step.began.call:
+            if step.began.call and not step.kept_call:
                 del self.by_name[name]
                 continue
-            step.ended = step.scope_ends_at = step.expired_order = None
+            step.ended = step.kept_call = None
+            step.scope_ends_at = step.scope_left = step.expired_order = None
             step.since = entry.at
             for index in step.reports.failed:
                 step.reports.first_runs[index] = step.reports.latest[index].run + 1

@@ -514,6 +514,7 @@ class ChildStopped(_Entry, frozen=True, tag="child_stopped"):
     cost: float | None = None
     """These two cover all the child's runs."""
     unknown: tuple[Unknown, ...] = ()
+    at: float = 0
 
 
 class Restarted(_Entry, frozen=True):
@@ -538,6 +539,15 @@ class Scoped(_Entry, frozen=True):
 
     name: str
     ends_at: float
+    left: float | None = None
+    """Once the step's outcome is given, the seconds that the scope then had left."""
+
+
+class Busy(_Entry, frozen=True):
+    """Whether a task of the function waited for a clock or a thread, from the outcome in this place on."""
+
+    place: int
+    is_busy: bool
 
 
 class Expired(_Entry, frozen=True):
@@ -574,7 +584,17 @@ InboxEntry = Opened | Mailed | Decided | Signalled | Reported | Relabelled | Chi
 """What anyone may add to a record. The rest is for its runner alone."""
 
 WorkflowEntry = (
-    StepBegan | Spawned | ChildStopped | Restarted | StepEnded | Scoped | Expired | Escaped | Reopened | Idled
+    StepBegan
+    | Spawned
+    | ChildStopped
+    | Restarted
+    | StepEnded
+    | Scoped
+    | Busy
+    | Expired
+    | Escaped
+    | Reopened
+    | Idled
 )
 
 Entry = (

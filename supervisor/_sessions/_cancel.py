@@ -84,6 +84,8 @@ async def close_calls(journal: Journal, claim: Claim, ended: e.Ended, root: Clai
         await cancel_children(journal, record.id, with_children)
     has_result = {call.position for call in record.calls.values() if call.result}
     for call in record.unanswered():
+        if steps and call.outcome:  # Its step keeps that.
+            continue
         if call.is_in_doubt or (steps and call.started):  # A step that is reopened makes its call afresh.
             root.add(e.Unknown(call.as_run, record.key_of(call)))
         child = await _cancel_subagent(journal, record.key_of(call), root) if call.is_delegated else None

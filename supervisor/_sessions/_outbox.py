@@ -5,6 +5,7 @@ from .._journal import OutboxMessage
 from .._policy import Limits, shorten
 from .._record import Record, add_costs, is_reported, shows_as_ended, state_after
 from .._record import entries as e
+from .._time import wall_time
 
 _LONGEST_NEWS = 100_000
 
@@ -48,5 +49,6 @@ def _to_workflow(record: Record, ended: e.Ended) -> list[OutboxMessage]:
         usage=record.earlier_usage + run.usage,
         cost=add_costs(record.earlier_cost, run.cost),
         unknown=tuple(e.Unknown(it.call, it.key) for it in run.unknown if not (it.result or it.is_inherited)),
+        at=wall_time(),
     )
     return [(record.parent, report)]

@@ -14,7 +14,7 @@ from ...agents import Agent, ConfigError, InvalidValue, OutcomeUnknown, Tool, To
 from ...agents._base import check_number, check_type, digest, loads, recorded
 from ...agents._core import followed_by
 from ...agents._schema import Output, hints_of, innermost
-from .._record import OpenCall, Step, step_goes_on_at
+from .._record import NOW, OpenCall, Step, step_goes_on_at
 from .._record import entries as e
 from .._run import (
     RunContext,
@@ -30,6 +30,7 @@ from .._run import (
 from .._sessions import expire_approvals
 from .._time import wall_time
 from ._errors import ApprovalDenied, CallFailed, StepTimeout
+from ._request import Moment
 
 _NO_ARGUMENTS: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -45,13 +46,20 @@ class _OneCall:
         call = self._call_of(step)
         if call.result:  # It was over, and only its end had yet to be recorded.
             self._end_by_result(step, call)
-        elif call.started or call.outcome:  # If the step is reopened, its call is made afresh.
-            if call.started:
-                await note_unknown(self._run, call)
+        elif call.started and not call.outcome:  # If the step is reopened, its call is made afresh.
+            await note_unknown(self._run, call)
             await answer(self._run, call, call.cut_short("cancelled"))
 
     def due_at(self, step: Step) -> float:
         return step_goes_on_at(self._run.record, self._call_of(step))
+
+    def came_at(self, step: Step) -> Moment:
+        record, call = self._run.record, self._call_of(step)
+        if call.awaited and (signal := record.signal_for(call.awaited)):
+            return signal.at or NOW, record.signals.index(signal)
+        if step.began.step == "approve" and call.decided:
+            return call.decided.at or NOW, 0
+        return step_goes_on_at(record, call), 0
 
     def _begin(self, kind: Any, tool_name: str, arguments: Mapping[str, Any], id: str = "") -> OpenCall:
         run, position = self._run, self._run.record.next_position
@@ -62,13 +70,14 @@ class _OneCall:
 
     def _end_by_result(self, step: Step, call: OpenCall) -> None:
         assert call.result
-        if call.decided and not call.decided.allowed and not call.decided.expired:
-            how = "denied"
-        elif call.result.is_error:
-            key = self._run.record.key_of(call)
-            how = "unknown" if any(it.key == key for it in self._run.root.record.run.unknown) else "failed"
-        else:
+        is_refused = call.decided and not call.decided.allowed and not call.decided.expired
+        is_withheld = call.verdict and call.verdict.word == "deny"
+        if not call.result.is_error:
             how = "done"
+        elif any(it.key == self._run.record.key_of(call) for it in self._run.root.record.run.unknown):
+            how = "unknown"
+        else:
+            how = "denied" if is_refused or is_withheld else "failed"
         self._run.claim.add(e.StepEnded(step.name, how))
 
     def _call_of(self, step: Step) -> OpenCall:
@@ -107,7 +116,7 @@ class Waiting(_OneCall):
 
     def outcome(self, step: Step) -> Any:
         assert step.ended
-        if step.ended.how in ("timed_out", "cancelled"):
+        if step.ended.how == "timed_out":
             raise StepTimeout(step.name, f"got no signal {self._wait.name!r} in time")
         return _value_of(step, None) if step.result else None
 
@@ -190,7 +199,8 @@ class Calling(_OneCall):
 def _value_of(step: Step, kind: Output | None) -> Any:
     """What a step's call came to. Raises `CallFailed`."""
     assert step.ended
-    text = step.result.content if step.result else "it was cancelled"
+    assert step.result
+    text = step.result.content
     if step.ended.how != "done":
         raise CallFailed(step.name, text, is_unknown=step.ended.how == "unknown")
     if kind:

@@ -13,12 +13,13 @@ from ...agents._agent import children_of, output_of
 from ...agents._base import check_number, check_type
 from .._errors import SessionBusy
 from .._policy import Intent, Job, RunConfig, backoff, checked, config_for
-from .._record import NEVER, Result, Step, result_of_child, shows_as_ended
+from .._record import NEVER, NOW, Result, Step, result_of_child, shows_as_ended
 from .._record import entries as e
 from .._run import RunContext, SessionState, check_models
 from .._sessions import cancel_children, queue_run
 from .._time import wall_time
 from ._errors import ChildFailed, StepTimeout
+from ._request import Moment
 
 _INHERITED = ("group", "priority", "limits", "retry", "shape", "review", "compact")
 _NOBODYS = "(attached)"
@@ -61,6 +62,8 @@ class Children:
         self._restarts = restarts
         self._timeout = timeout or NEVER
         self._is_attached = False
+        self._last_seen: Moment | None = None
+        """That of the last report which it has acted on."""
         self._failures_seen = 0
         self._given_up: dict[int, None] = {}
         self._recheck_at = NEVER
@@ -73,6 +76,7 @@ class Children:
         self._run.claim.add(replace(self._began, at=wall_time(), trace=self._run.listeners.trace_context()))
 
     async def advance(self, step: Step) -> None:
+        self._last_seen = step.reports.last
         is_new = not step.is_spawned
         if is_new:
             await self._spawn(step)
@@ -96,16 +100,17 @@ class Children:
         await cancel_children(self._journal, self._run.id, [step])
 
     def due_at(self, step: Step) -> float:
-        return min(step.since + self._timeout, self._recheck_at)
+        has_news = self._last_seen != step.reports.last
+        return NOW if has_news else min(step.since + self._timeout, self._recheck_at)
+
+    def came_at(self, step: Step) -> Moment:
+        has_news = self._last_seen != step.reports.last
+        return step.reports.last if has_news else (self.due_at(step), 0)
 
     def outcome(self, step: Step) -> Result | list[Result]:
         assert step.ended
         if step.ended.how == "timed_out":
             raise StepTimeout(step.name, "timed out, and its children were cancelled")
-        if step.ended.how == "cancelled":
-            raise ChildFailed(
-                step.name, Result(session_id=step.began.prefix, status="cancelled", reason="cancelled")
-            )
         if step.ended.index is not None:
             raise ChildFailed(step.name, self._result(step, step.ended.index))
         results = [self._result(step, index) for index in range(len(step.began.jobs))]

@@ -1,11 +1,15 @@
-"""Finding out what the tasks of a workflow's function are doing, at a cost that follows what they do.
+"""The tasks of a workflow's function: running them in the same order in every pass, and seeing what they do.
 
-A task that nobody has woken is as it was. So Trio is asked to tell of each waking, for as long as any
-function is loaded, and only the tasks that were woken are looked at.
+Trio runs the tasks that are ready in a random order, so a lock or a channel would go to another branch in
+the next pass. So each of a function's tasks is taken out of Trio's line when it is woken, and put back when
+its turn comes. Trio has no public names for that line or for a task's cancel scopes. This file alone uses
+the private ones.
 """
 
+import collections
 import contextlib
-import contextvars
+import itertools
+import math
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any
 
@@ -13,118 +17,173 @@ import trio
 from trio.lowlevel import Task
 
 _AWAIT_THE_WORLD = ("trio._core._io", "trio._threads", "trio._subprocess")
-_MOST_TURNS = 100  # Of Trio's loop, for a function's tasks to come to rest in.
-
-_function_key = contextvars.ContextVar[object]("creche.function")
-"""Set in a function's first task, from which its others inherit it."""
-
-
-class _Wakings(trio.abc.Instrument):
-    """One for each `trio.run`."""
-
-    def __init__(self) -> None:
-        self._by_key: dict[object, set[Task]] = {}
-
-    @contextlib.contextmanager
-    def collected(self, key: object, woken: set[Task]) -> Generator[None]:
-        if not self._by_key:
-            trio.lowlevel.add_instrument(self)
-        self._by_key[key] = woken
-        try:
-            yield
-        finally:
-            del self._by_key[key]
-            if not self._by_key:
-                trio.lowlevel.remove_instrument(self)
-
-    def task_scheduled(self, task: Task) -> None:
-        woken = self._by_key.get(task.context.get(_function_key))
-        if woken is not None:
-            woken.add(task)
-
-
-_wakings = trio.lowlevel.RunVar[_Wakings | None]("creche.wakings", None)
+_MOST_ROUNDS = 100  # For a function's tasks to come to rest in.
 
 
 class Tasks:
     """Those of one function: its first, and those of its nurseries on every level."""
 
-    def __init__(self, nursery: trio.Nursery) -> None:
-        self._nursery = nursery
+    def __init__(self, on_wake: Callable[[], None]) -> None:
+        """`on_wake` must lead to a call of `let_run`, or the function stands still."""
+        self.in_steps: set[Task] = set()
+        self._on_wake = on_wake
+        self._owners = _Owners.current()
+        self._counter = itertools.count()
+        self._numbers: dict[Task, int] = {}
+        """The living ones, numbered as they were started."""
         self._woken: set[Task] = set()
+        self._round = collections.deque[Task]()
+        """Those of the woken whose turns have been fixed."""
         self._stopped: set[Task] = set()
         """Those that have run, and may now wait for the world."""
 
     @contextlib.contextmanager
-    def running(self, function: Callable[[], Awaitable[None]]) -> Generator[None]:
-        """Start the function, and follow its tasks for the length of the block."""
-        key = object()
-        context = contextvars.copy_context()
-        context.run(_function_key.set, key)
-        wakings = _wakings.get() or _Wakings()
-        _wakings.set(wakings)
-        with wakings.collected(key, self._woken):
-            context.run(self._nursery.start_soon, function)
-            yield
+    def running(self, nursery: trio.Nursery, function: Callable[[], Awaitable[None]]) -> Generator[None]:
+        """Start the function. After the block, its tasks are Trio's again."""
+        with self._owners.owning(nursery, self):
+            try:
+                nursery.start_soon(function)
+                yield
+            finally:
+                for task in self._numbers:
+                    del self._owners.of_tasks[task]
+                for task in (*self._round, *self._woken):
+                    _line_of(task).append(task)
 
     async def let_run(self) -> None:
-        """Return once each has gone as far as it can for now."""
-        for _ in range(_MOST_TURNS):
-            if not self._is_any_runnable():
+        """Return once each has gone as far as it can for now. Of the woken, the oldest goes first."""
+        for _ in range(_MOST_ROUNDS):
+            if not self._woken:
                 return
-            await trio.lowlevel.checkpoint()
+            self._round += sorted(self._woken, key=self._numbers.__getitem__)
+            self._woken.clear()
+            while self._round:
+                await self._give_turn(self._round.popleft())
+
+    @property
+    def count(self) -> int:
+        return len(self._numbers)
+
+    @property
+    def is_any_woken(self) -> bool:
+        return bool(self._woken)
 
     def are_idle(self) -> bool:
-        """Whether none can go on until some other task wakes it."""
-        if self._is_any_runnable():
-            return False
-        while self._stopped:
+        """Whether only a step's outcome can move the function on. It looks only at those that have run."""
+        while self._stopped and not self._woken:
             task = self._stopped.pop()
-            if _is_inside(task, self._nursery) and _awaits_the_world(task):
+            if task not in self.in_steps and self._awaits_the_world(task):
                 self._stopped.add(task)
                 return False
-        return True
+        return not self._woken
 
-    def _is_any_runnable(self) -> bool:
-        while self._woken:
-            task = self._woken.pop()
-            if _is_runnable(task):
-                self._woken.add(task)
+    def are_all_idle(self) -> bool:
+        """As `are_idle`, with a look at each, since one may have given another a deadline."""
+        self._stopped.update(self._numbers)
+        return self.are_idle()
+
+    def adopt(self, task: Task) -> None:
+        self._numbers[task] = next(self._counter)
+        self._owners.of_tasks[task] = self
+
+    def hold(self, task: Task) -> None:
+        """Trio has just put it at the end of its line."""
+        _line_of(task).pop()
+        self._woken.add(task)
+        self._on_wake()
+
+    def _awaits_the_world(self, task: Task) -> bool:
+        """Whether it waits for a socket, a thread, or a deadline that is not around any step."""
+        for frame, _ in task.iter_await_frames():
+            if frame.f_globals.get("__name__", "").startswith(_AWAIT_THE_WORLD):
                 return True
-            if task.coro.cr_frame is None:  # It has ended.
-                self._stopped.discard(task)
-            else:
-                self._stopped.add(task)
-        return False
+            if frame.f_code is trio.sleep_until.__code__:
+                return True
+            if frame.f_code.co_name == "_nested_child_finished":  # Any deadline is its children's too.
+                return False
+        scope = _nearest_scope(task)
+        return scope.deadline < math.inf and all(_nearest_scope(each) is not scope for each in self.in_steps)
+
+    async def _give_turn(self, task: Task) -> None:
+        _line_of(task).append(task)
+        while _is_in_line(task) and task not in self._woken:
+            await trio.lowlevel.checkpoint()
+        if task.coro.cr_frame is None:  # It has ended.
+            del self._numbers[task], self._owners.of_tasks[task]
+            self._stopped.discard(task)
+        else:
+            self._stopped.add(task)
 
 
-def _is_runnable(task: Task) -> bool:
-    """Whether Trio has it in line to run. No public name says so."""
-    return task._next_send_fn is not None  # pyright: ignore[reportPrivateUsage]
+class _Owners(trio.abc.Instrument):
+    """Whose each task is. There is one for each `trio.run`, which Trio calls while any function is loaded."""
+
+    def __init__(self) -> None:
+        self.of_tasks: dict[Task, Tasks] = {}
+        self._of_nurseries: dict[trio.Nursery, Tasks] = {}
+
+    @staticmethod
+    def current() -> "_Owners":
+        if (owners := _current_owners.get()) is None:
+            _current_owners.set(owners := _Owners())
+        return owners
+
+    @contextlib.contextmanager
+    def owning(self, nursery: trio.Nursery, owner: Tasks) -> Generator[None]:
+        if not self._of_nurseries:
+            trio.lowlevel.add_instrument(self)
+        self._of_nurseries[nursery] = owner
+        try:
+            yield
+        finally:
+            del self._of_nurseries[nursery]
+            if not self._of_nurseries:
+                trio.lowlevel.remove_instrument(self)
+
+    def task_spawned(self, task: Task) -> None:
+        nursery = task.parent_nursery
+        if nursery and (owner := self._of_nurseries.get(nursery) or self.of_tasks.get(nursery.parent_task)):
+            owner.adopt(task)
+
+    def task_scheduled(self, task: Task) -> None:
+        if owner := self.of_tasks.get(task):
+            owner.hold(task)
 
 
-def _is_inside(task: Task, nursery: trio.Nursery) -> bool:
-    """A task that the function has started in someone else's nursery inherits its key all the same."""
-    above = task.parent_nursery
-    while above is not None and above is not nursery:
-        above = above.parent_task.parent_nursery
-    return above is nursery
+_current_owners = trio.lowlevel.RunVar[_Owners | None]("creche.owners", None)
 
 
-def _awaits_the_world(task: Task) -> bool:
-    """Whether it waits for a clock, a socket or a thread, and not for another task."""
-    for frame, _ in task.iter_await_frames():
-        module: str = frame.f_globals.get("__name__", "")
-        if module.startswith(_AWAIT_THE_WORLD) or frame.f_code is trio.sleep_until.__code__:
-            return True
-    return False
+def deadline_of(task: Task) -> float:
+    """The first that it would meet, by Trio's clock."""
+    return _nearest_scope(task).deadline
+
+
+def bring_deadline_to(task: Task, deadline: float) -> None:
+    """Move that one, if it is later than this."""
+    scope = _nearest_scope(task)
+    scope.deadline = min(scope.deadline, deadline)
 
 
 def expire_deadline(task: Task) -> None:
-    """Cancel the scope whose deadline a task would meet first. No public name gives a task's scopes."""
+    scope = _nearest_scope(task)
+    scope.deadline = -math.inf
+    scope.cancel()
+
+
+def _nearest_scope(task: Task) -> trio.CancelScope:
+    """A function has at least one, which shields it."""
     status: Any = task._cancel_status  # pyright: ignore[reportPrivateUsage]
-    scopes: list[trio.CancelScope] = []
-    while status is not None and not (scopes and scopes[-1].shield):
-        scopes.append(status._scope)
-        status = status.parent
-    min(scopes, key=lambda scope: scope.deadline).cancel()
+    nearest = status._scope
+    while not status._scope.shield and (status := status.parent):
+        if status._scope.deadline < nearest.deadline:
+            nearest = status._scope
+    return nearest
+
+
+def _line_of(task: Task) -> collections.deque[Task]:
+    return task._runner.runq  # pyright: ignore[reportPrivateUsage]
+
+
+def _is_in_line(task: Task) -> bool:
+    """Or held by us."""
+    return task._next_send_fn is not None  # pyright: ignore[reportPrivateUsage]
