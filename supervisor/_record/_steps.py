@@ -176,8 +176,15 @@ class Steps(Struct, eq=False):
 
     def was_busy_at(self, place: int) -> bool:
         """Whether the function had a task that waited for the world, when it was given this outcome."""
-        changes = bisect.bisect_right(self.busy, place, key=lambda change: change.place) if self.busy else 0
-        return changes > 0 and self.busy[changes - 1].is_busy
+        return bool(self.busy) and self._last_change_by(place).is_busy
+
+    def came_to_rest_at(self, place: int) -> bool:
+        """Whether it had such a task after the outcome before this one, and had none by this one."""
+        return self._last_change_by(place) == e.Busy(place, is_busy=False)
+
+    def _last_change_by(self, place: int) -> e.Busy:
+        changes = bisect.bisect_right(self.busy, place, key=lambda change: change.place)
+        return self.busy[changes - 1] if changes else e.Busy(-1, is_busy=False)
 
     def is_given_at(self, order: int) -> bool:
         """Whether the outcome in this place is one that a pass waits for, and has not been replaced."""

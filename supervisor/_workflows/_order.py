@@ -1,7 +1,8 @@
 """Replaying a workflow's outcomes in the record's order, each when the function is as far as it was then.
 
 A function that was idle when it was given an outcome must be so again. If it was busy, with a task that
-sleeps or is in a thread, it must at least have asked for all the earlier outcomes.
+sleeps or is in a thread, it must at least have asked for all the earlier outcomes. Time that
+an earlier pass has slept through is skipped.
 """
 
 import heapq
@@ -14,6 +15,7 @@ from ._tasks import Tasks
 _PATIENCE = (
     60  # Seconds. A deploy may have added a task that never rests, so after one such wait none is made.
 )
+_MOST_SKIPS = 1000  # Likewise.
 
 
 class Order:
@@ -30,6 +32,7 @@ class Order:
         self._next_place = 0
         self._has_caught_up = not steps.size
         self._waits_until = NEVER
+        self._skips_left = _MOST_SKIPS
 
     def add(self, place: int, name: str) -> None:
         heapq.heappush(self._ready, (place, name))
@@ -66,6 +69,8 @@ class Order:
         if self._tasks.are_idle() or (self._steps.was_busy_at(place) and not self._has_gap_before(place)):
             self._waits_until = NEVER
             return True
+        if self._steps.came_to_rest_at(place) and self._skips_left:
+            self._skips_left -= self._tasks.skip_time()
         self._waits_until = min(self._waits_until, now + _PATIENCE)
         return False
 

@@ -147,6 +147,7 @@ class Pass:
                 await self._sleep_until(wall_time() + _MARGIN / 2)
             else:
                 self._begin_steps()
+                self._record_if_busy(len(self._steps.outcomes))
                 self._advance_steps()
                 if await self._rest():
                     self._record_idle()
@@ -175,8 +176,8 @@ class Pass:
 
     def _record_if_busy(self, place: int) -> None:
         """A later pass must know whether to wait for the function's own sleeps and threads."""
-        is_busy = not self._tasks.are_idle()
-        if is_busy != self._steps.was_busy_at(place):
+        steps, is_busy = self.run.record.steps, not self._tasks.are_idle()
+        if steps and is_busy != steps.was_busy_at(place):
             self.run.claim.add(e.Busy(place, is_busy))
 
     def _begin_steps(self) -> None:
@@ -193,8 +194,6 @@ class Pass:
                 request.work.begin()
             keep_deadline(self.run, request, self._steps.by_name[request.name])
             self._arrivals.add(request)
-        if unstarted and self.run.record.steps:
-            self._record_if_busy(len(self._steps.outcomes))
 
     def _advance_steps(self) -> None:
         """What has come goes one at a time, so that a race's loser is cancelled before it takes anything."""
@@ -271,7 +270,6 @@ class Pass:
         for request in self._requests.values():
             if renew_deadline(self.run, request):
                 self._arrivals.add(request)
-        self._record_if_busy(len(steps.outcomes))
         until = self._arrivals.next_due
         ignored = tuple(step.position for step in steps.open.values() if step.name not in self._requests)
         self.run.claim.add(e.Idled(countdown, None if until == NEVER else until, ignored))

@@ -10,13 +10,15 @@ import collections
 import contextlib
 import itertools
 import math
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from types import FrameType
 from typing import Any
 
 import trio
 from trio.lowlevel import Task
 
-_AWAIT_THE_WORLD = ("trio._core._io", "trio._threads", "trio._subprocess")
+_NURSERY_EXIT = "_nested_child_finished"
+_IO_MODULES = ("trio._core._io", "trio._threads", "trio._subprocess")
 _MOST_ROUNDS = 100  # For a function's tasks to come to rest in.
 
 
@@ -72,7 +74,7 @@ class Tasks:
         """Whether only a step's outcome can move the function on. It looks only at those that have run."""
         while self._stopped and not self._woken:
             task = self._stopped.pop()
-            if task not in self.in_steps and self._awaits_the_world(task):
+            if self._awaits_the_world(task):
                 self._stopped.add(task)
                 return False
         return not self._woken
@@ -81,6 +83,16 @@ class Tasks:
         """As `are_idle`, with a look at each, since one may have given another a deadline."""
         self._stopped.update(self._numbers)
         return self.are_idle()
+
+    def skip_time(self) -> bool:
+        """If they wait only for clocks, bring all their deadlines on until the first. Returns if it has."""
+        waiting = list(filter(self._awaits_the_world, self._stopped))
+        if self._woken or not waiting or any(map(_awaits_io, waiting)):
+            return False
+        seconds = min(map(deadline_of, waiting)) - trio.current_time()
+        for scope in {scope for task in waiting for scope in _scopes_of(task)}:
+            scope.deadline -= max(0, seconds)
+        return True
 
     def adopt(self, task: Task) -> None:
         self._numbers[task] = next(self._counter)
@@ -93,16 +105,16 @@ class Tasks:
         self._on_wake()
 
     def _awaits_the_world(self, task: Task) -> bool:
-        """Whether it waits for a socket, a thread, or a deadline that is not around any step."""
-        for frame, _ in task.iter_await_frames():
-            if frame.f_globals.get("__name__", "").startswith(_AWAIT_THE_WORLD):
-                return True
-            if frame.f_code is trio.sleep_until.__code__:
-                return True
-            if frame.f_code.co_name == "_nested_child_finished":  # Any deadline is its children's too.
-                return False
+        return task not in self.in_steps and (_awaits_io(task) or self._awaits_a_clock(task))
+
+    def _awaits_a_clock(self, task: Task) -> bool:
+        """A deadline that is around a step too is that step's. One around a nursery is its children's."""
         scope = _nearest_scope(task)
-        return scope.deadline < math.inf and all(_nearest_scope(each) is not scope for each in self.in_steps)
+        if scope.deadline == math.inf or _is_inside(
+            task, lambda frame: frame.f_code.co_name == _NURSERY_EXIT
+        ):
+            return False
+        return all(_nearest_scope(each) is not scope for each in self.in_steps)
 
     async def _give_turn(self, task: Task) -> None:
         _line_of(task).append(task)
@@ -170,14 +182,25 @@ def expire_deadline(task: Task) -> None:
     scope.cancel()
 
 
+def _awaits_io(task: Task) -> bool:
+    """Whether it waits for a socket, a thread or a process."""
+    return _is_inside(task, lambda frame: frame.f_globals.get("__name__", "").startswith(_IO_MODULES))
+
+
+def _is_inside(task: Task, is_it: Callable[[FrameType], bool]) -> bool:
+    return any(is_it(frame) for frame, _ in task.iter_await_frames())
+
+
 def _nearest_scope(task: Task) -> trio.CancelScope:
-    """A function has at least one, which shields it."""
+    return min(_scopes_of(task), key=lambda scope: scope.deadline)
+
+
+def _scopes_of(task: Task) -> Iterator[trio.CancelScope]:
+    """From the innermost to the first that shields it. The function's outermost does."""
     status: Any = task._cancel_status  # pyright: ignore[reportPrivateUsage]
-    nearest = status._scope
-    while not status._scope.shield and (status := status.parent):
-        if status._scope.deadline < nearest.deadline:
-            nearest = status._scope
-    return nearest
+    while status:
+        yield status._scope
+        status = None if status._scope.shield else status.parent
 
 
 def _line_of(task: Task) -> collections.deque[Task]:

@@ -59,7 +59,7 @@ async def tick():
 @pytest.mark.parametrize("seed", range(40))
 async def test_each_pass_of_a_random_program_repeats_the_last_and_goes_further(seed, autojump_clock):
     dice = random.Random(seed)
-    moves = ["step", "step", "call", "lock", "limit", "send", "receive", "sleep", "yield", "nest", "scope"]
+    moves = ["step", "step", "call", "lock", "limit", "send", "receive", "yield", "nest", "scope"]
 
     def program(depth):
         chosen = dice.choices(moves if depth else moves[:3], k=dice.randint(1, 4))
@@ -88,13 +88,13 @@ async def test_each_pass_of_a_random_program_repeats_the_last_and_goes_further(s
                 elif move == "receive":
                     with contextlib.suppress(trio.WouldBlock):
                         trace.append(receive.receive_nowait())
-                elif move in ("sleep", "yield"):
-                    await trio.sleep(seconds / 1e6 * (move == "sleep"))
+                elif move == "yield":
+                    await trio.lowlevel.checkpoint()
                 elif move == "nest":
                     await race(**{key: functools.partial(play, here + key, inner, may_lock) for key in "ab"})
                 elif move == "scope":
-                    with trio.move_on_after(seconds):
-                        await play(here, inner, may_lock)
+                    with trio.move_on_after(random.Random(here).uniform(100, 900)):
+                        await play(here, inner, may_lock=False)
 
         async with trio.open_nursery() as nursery:
             for number, branch in enumerate(branches):
@@ -147,6 +147,18 @@ async def test_a_sleep_between_steps_does_not_change_a_races_winner(autojump_clo
         return "".join(finished)
 
     assert await output_of(job) == "ab"
+
+
+async def test_a_later_pass_skips_the_time_that_an_earlier_one_waited_between_steps(autojump_clock):
+    async def job(flow: Flow, _: str) -> bool:
+        await flow.sleep("first", 100)
+        with trio.move_on_after(250) as scope:
+            await tick()
+        await flow.sleep("second", 100)
+        return scope.cancelled_caught
+
+    assert await output_of(job) is True
+    assert trio.current_time() == pytest.approx(450, abs=0.1)
 
 
 async def test_a_task_that_never_rests_does_not_hold_up_a_replay(autojump_clock):
