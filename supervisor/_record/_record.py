@@ -589,8 +589,7 @@ class Record(Struct, eq=False, weakref=True):
             case e.Restarted():
                 steps.restart(entry)
             case e.Scoped():
-                steps.by_name[entry.name].scope_ends_at = entry.ends_at
-                steps.by_name[entry.name].scope_left = entry.left
+                steps.by_name[entry.name].scoped = entry
             case e.Busy():
                 steps.busy.append(entry)
             case e.Expired():

@@ -58,9 +58,7 @@ class Step(Struct, eq=False, gc=False):
     ended: e.StepEnded | None = None
     order: int = 0
     """The place of its outcome among all that have come."""
-    scope_ends_at: float | None = None
-    scope_left: float | None = None
-    """These two are as in `Scoped`."""
+    scoped: e.Scoped | None = None
     expired_order: int | None = None
     """If a deadline passed first, the place of that."""
     next_position: int = 0
@@ -176,15 +174,16 @@ class Steps(Struct, eq=False):
 
     def was_busy_at(self, place: int) -> bool:
         """Whether the function had a task that waited for the world, when it was given this outcome."""
-        return bool(self.busy) and self._last_change_by(place).is_busy
+        changes = self._changes_up_to(place) if self.busy else 0
+        return changes > 0 and self.busy[changes - 1].is_busy
 
-    def came_to_rest_at(self, place: int) -> bool:
-        """Whether it had such a task after the outcome before this one, and had none by this one."""
-        return self._last_change_by(place) == e.Busy(place, is_busy=False)
+    def came_to_rest(self, first: int, last: int) -> bool:
+        """Whether all such tasks had done, just before any of the outcomes in these places."""
+        changes = range(self._changes_up_to(first - 1), self._changes_up_to(last))
+        return any(not self.busy[number].is_busy for number in changes)
 
-    def _last_change_by(self, place: int) -> e.Busy:
-        changes = bisect.bisect_right(self.busy, place, key=lambda change: change.place)
-        return self.busy[changes - 1] if changes else e.Busy(-1, is_busy=False)
+    def _changes_up_to(self, place: int) -> int:
+        return bisect.bisect_right(self.busy, place, key=lambda change: change.place)
 
     def is_given_at(self, order: int) -> bool:
         """Whether the outcome in this place is one that a pass waits for, and has not been replaced."""
@@ -210,8 +209,7 @@ class Steps(Struct, eq=False):
             if step.began.call and not step.kept_call:
                 del self.by_name[name]
                 continue
-            step.ended = step.kept_call = None
-            step.scope_ends_at = step.scope_left = step.expired_order = None
+            step.ended = step.kept_call = step.scoped = step.expired_order = None
             step.since = entry.at
             for index in step.reports.failed:
                 step.reports.first_runs[index] = step.reports.latest[index].run + 1

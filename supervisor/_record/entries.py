@@ -539,8 +539,14 @@ class Scoped(_Entry, frozen=True):
 
     name: str
     ends_at: float
-    left: float | None = None
-    """Once the step's outcome is given, the seconds that the scope then had left."""
+    nested: tuple[float, ...] = ()
+    """If there are several, each one's, innermost first. `ends_at` is then the nearest."""
+    given_at: float | None = None
+    """Once the step has its outcome, when that came."""
+
+    @property
+    def times(self) -> tuple[float, ...]:
+        return self.nested or (self.ends_at,)
 
 
 class Busy(_Entry, frozen=True):

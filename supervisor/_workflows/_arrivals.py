@@ -66,14 +66,11 @@ class Arrivals:
             heapq.heappop(self._timers)
         return self._timers[0][0] if self._timers else NEVER
 
-    def scope_ends_at(self, request: Request) -> float:
-        ends_at = self._step(request).scope_ends_at
-        return NEVER if ends_at is None or request.deadline == NEVER else ends_at
-
     def _look_at(self, request: Request) -> None:
         """Put a step in line if it is due, and otherwise set its timer."""
         step, name, now = self._step(request), request.name, wall_time()
-        due, scope_ends_at = request.work.due_at(step), self.scope_ends_at(request)
+        due = request.work.due_at(step)
+        scope_ends_at = step.scoped.ends_at if step.scoped and request.deadlines else NEVER
         moments = [request.work.came_at(step)] if due <= now else []
         if scope_ends_at <= now:
             moments.append((scope_ends_at, SCOPE))

@@ -29,7 +29,9 @@ class Order:
         self._tasks = tasks
         self._ready: list[tuple[int, str]] = []
         """A heap of places and names."""
+        self._last_given = -1
         self._next_place = 0
+        """That of the first outcome that the function has yet to be given."""
         self._has_caught_up = not steps.size
         self._waits_until = NEVER
         self._skips_left = _MOST_SKIPS
@@ -49,6 +51,7 @@ class Order:
         if may_wait and self.is_replayed(place) and not self._has_reached(place):
             return None
         heapq.heappop(self._ready)
+        self._last_given = place
         self._next_place = max(self._next_place, place + 1)
         return place
 
@@ -69,7 +72,7 @@ class Order:
         if self._tasks.are_idle() or (self._steps.was_busy_at(place) and not self._has_gap_before(place)):
             self._waits_until = NEVER
             return True
-        if self._steps.came_to_rest_at(place) and self._skips_left:
+        if self._steps.came_to_rest(self._last_given + 1, place) and self._skips_left:
             self._skips_left -= self._tasks.skip_time()
         self._waits_until = min(self._waits_until, now + _PATIENCE)
         return False

@@ -25,11 +25,11 @@ from .._run import RunContext
 from .._sessions import check_label, read_descendants
 from .._time import Alarm, wall_time
 from ._arrivals import SCOPE, Arrivals
-from ._deadlines import carry_deadline_on, keep_deadline, note_any_expiry, renew_deadline
+from ._deadlines import carry_deadlines_on, expire, keep_deadlines, note_any_expiry, renew_deadlines
 from ._order import Order
 from ._request import Request, Work
 from ._slot import Slot
-from ._tasks import Tasks, deadline_of, expire_deadline
+from ._tasks import Tasks, deadline_of
 
 _LINGER = 0.02  # Seconds that it stays loaded with nothing to do, for each step or child so far.
 _LONGEST_LINGER = 30
@@ -84,6 +84,10 @@ class Pass:
                 self._is_over = True
                 self.run.on_change = self._alarm.ring  # So that the run does not keep the pass alive.
                 shield.cancel()
+                for request in self._requests.values():
+                    request.given.set()
+            if is_idle:
+                self._tasks.lift_shields()
         if is_idle:
             return await self._pause()
         if self.returned:
@@ -111,6 +115,9 @@ class Pass:
         except trio.Cancelled:
             if not self._is_over:
                 self._cancel(request)
+            if name in self._requests:  # A deadline did it, and that is heard of in the order of outcomes.
+                with trio.CancelScope(shield=True):
+                    await request.given.wait()
             raise
         if self._is_over:
             raise _Unloaded
@@ -162,17 +169,23 @@ class Pass:
         place = self._order.take_first(may_wait=has_time or step.expired_order is not None)
         if place is None:
             return False
+        if place != step.given_order:  # Its deadline has passed since it was put in order.
+            return True
         if not self._order.is_replayed(place):
             self._record_if_busy(place)
-        if step.expired_order == place and deadline < NEVER:
-            expire_deadline(request.task)
-        elif step.has_outcome:
+        request.has_had_turn = True
+        if request.is_cancelled:
             self._give(request)
-            if deadline < NEVER:
-                carry_deadline_on(self.run, request, step)
+        elif step.expired_order is None or not expire(request, step):
+            self._give_outcome(request, step)
+        return True
+
+    def _give_outcome(self, request: Request, step: Step) -> None:
+        if step.has_outcome:
+            self._give(request)
+            carry_deadlines_on(self.run, request, step)
         else:  # A deploy has taken its deadline away.
             self._sort_as_unanswered(request, step)
-        return True
 
     def _record_if_busy(self, place: int) -> None:
         """A later pass must know whether to wait for the function's own sleeps and threads."""
@@ -184,7 +197,7 @@ class Pass:
         """Record the new steps. They can now be advanced, as can those that an earlier pass left open."""
         unstarted, self._unstarted = self._unstarted, []
         for request in unstarted:
-            if request.name not in self._requests:
+            if request.is_cancelled:
                 continue
             if request.name not in self._steps.by_name:
                 if self.run.is_out_of_tokens:
@@ -192,7 +205,7 @@ class Pass:
                     self._alarm.ring()
                     return
                 request.work.begin()
-            keep_deadline(self.run, request, self._steps.by_name[request.name])
+            keep_deadlines(self.run, request, self._steps.by_name[request.name])
             self._arrivals.add(request)
 
     def _advance_steps(self) -> None:
@@ -204,14 +217,15 @@ class Pass:
             if came_at != NOW and self._leader:
                 return
             self._arrivals.remove(request.name)
+            step = self._steps.by_name[request.name]
             if number != SCOPE:
                 request.came_at = came_at or NEVER
                 self._leader = (request, wall_time() + _LONGEST_LEAD) if came_at else self._leader
                 self._advance_soon(request)
-            elif renew_deadline(self.run, request):
+            elif renew_deadlines(self.run, request, step):
                 self._arrivals.add(request)
             else:
-                expire_deadline(request.task)
+                expire(request, step)
                 return
 
     # Waiting, loaded or not.
@@ -268,7 +282,7 @@ class Pass:
         awaited = [steps.by_name[name] for name in self._requests]
         countdown = min((step.moving for step in awaited if step.began.step == "map"), default=0)
         for request in self._requests.values():
-            if renew_deadline(self.run, request):
+            if renew_deadlines(self.run, request, steps.by_name[request.name]):
                 self._arrivals.add(request)
         until = self._arrivals.next_due
         ignored = tuple(step.position for step in steps.open.values() if step.name not in self._requests)
@@ -326,13 +340,18 @@ class Pass:
         self._tasks.in_steps.discard(request.task)
 
     def _cancel(self, request: Request) -> None:
-        self._forget(request)
         request.is_cancelled = True
         if (step := self._steps.by_name.get(request.name)) is None:
+            self._forget(request)
             return
         if step.given_order is not None:
             self.not_given.append(step.name)
         note_any_expiry(self.run, request, step)
+        if step.expired_order is None or request.has_had_turn:
+            self._forget(request)
+        else:
+            self._arrivals.remove(step.name)
+            self._order.add(step.expired_order, step.name)
         if request.busy:
             request.busy.cancel()
         elif step.ended is None:
@@ -362,10 +381,11 @@ class Pass:
             if step.position in self._steps.open:
                 self.run.claim.add(e.StepEnded(step.name, "cancelled"))
             self._note_news()  # A signal that it had taken is free again.
-        elif request.name in self._requests and step.ended:
-            self._order.add(step.order, request.name)
-        elif request.name in self._requests:
-            self._arrivals.add(request)
+        elif not (request.is_cancelled or request.error):
+            if step.ended:
+                self._order.add(step.order, request.name)
+            else:
+                self._arrivals.add(request)
         request.busy = None
         self._busy -= 1
         self._slot.calls -= step.began.step == "call"

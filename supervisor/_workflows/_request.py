@@ -44,10 +44,12 @@ class Request(Struct, eq=False):
     task: trio.lowlevel.Task
     given: trio.Event = field(default_factory=trio.Event)
     error: ConfigError | None = None
-    deadline: float = NEVER
-    """That of the function's cancel scopes by Trio's clock, when it was last looked at."""
+    deadlines: tuple[float, ...] = ()
+    """Those of the function's cancel scopes by Trio's clock, when they were last looked at."""
     came_at: float = NEVER
     """When the thing came for which the step was last advanced, if it waited for one."""
     busy: trio.CancelScope | None = None
     """Set while a task advances or cancels the step."""
     is_cancelled: bool = False
+    has_had_turn: bool = False
+    """Whether its step's expiry has come up in the order of outcomes."""

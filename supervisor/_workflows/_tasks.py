@@ -94,6 +94,12 @@ class Tasks:
             scope.deadline -= max(0, seconds)
         return True
 
+    def lift_shields(self) -> None:
+        """Let the cancel of the function's outermost scope reach every task."""
+        for task in self._numbers:
+            while (shield := [*_scopes_of(task)][-1]).shield and not shield.cancel_called:
+                shield.shield = False
+
     def adopt(self, task: Task) -> None:
         self._numbers[task] = next(self._counter)
         self._owners.of_tasks[task] = self
@@ -170,16 +176,9 @@ def deadline_of(task: Task) -> float:
     return _nearest_scope(task).deadline
 
 
-def bring_deadline_to(task: Task, deadline: float) -> None:
-    """Move that one, if it is later than this."""
-    scope = _nearest_scope(task)
-    scope.deadline = min(scope.deadline, deadline)
-
-
-def expire_deadline(task: Task) -> None:
-    scope = _nearest_scope(task)
-    scope.deadline = -math.inf
-    scope.cancel()
+def timed_scopes_of(task: Task) -> list[trio.CancelScope]:
+    """Those that have a deadline, innermost first."""
+    return [scope for scope in _scopes_of(task) if scope.deadline < math.inf]
 
 
 def _awaits_io(task: Task) -> bool:

@@ -93,7 +93,7 @@ async def test_each_pass_of_a_random_program_repeats_the_last_and_goes_further(s
                 elif move == "nest":
                     await race(**{key: functools.partial(play, here + key, inner, may_lock) for key in "ab"})
                 elif move == "scope":
-                    with trio.move_on_after(random.Random(here).uniform(100, 900)):
+                    with trio.move_on_after(seconds):
                         await play(here, inner, may_lock=False)
 
         async with trio.open_nursery() as nursery:
@@ -154,11 +154,12 @@ async def test_a_later_pass_skips_the_time_that_an_earlier_one_waited_between_st
         await flow.sleep("first", 100)
         with trio.move_on_after(250) as scope:
             await tick()
-        await flow.sleep("second", 100)
+        for number in range(3):
+            await flow.sleep(f"nap {number}", 100)
         return scope.cancelled_caught
 
     assert await output_of(job) is True
-    assert trio.current_time() == pytest.approx(450, abs=0.1)
+    assert trio.current_time() == pytest.approx(650, abs=0.1)
 
 
 async def test_a_task_that_never_rests_does_not_hold_up_a_replay(autojump_clock):
@@ -293,6 +294,43 @@ async def test_a_scope_that_expired_between_steps_does_so_in_every_pass(autojump
         return scope.cancelled_caught
 
     assert await output_of(job) is True
+
+
+@pytest.mark.parametrize(("whole", "each"), [(50, 15), (500, 200)])
+async def test_an_outer_deadline_fires_at_the_same_step_in_every_pass(whole, each, autojump_clock):
+    async def job(flow: Flow, _: str) -> int:
+        with trio.move_on_after(whole):
+            for tries in range(10):
+                with trio.move_on_after(each):
+                    await flow.wait(f"try {tries}")
+        await flow.sleep("then", 100)
+        return tries
+
+    assert await output_of(job) == whole // each
+    assert trio.current_time() == pytest.approx(whole + 100, abs=0.1)
+
+
+async def test_a_shield_keeps_no_workflow_from_being_unloaded_or_cancelled(autojump_clock):
+    async def job(flow: Flow, _: str) -> None:
+        async def follower():
+            with trio.CancelScope(shield=True):
+                await has_come.wait()
+                await flow.call("hang", trio.sleep_forever)
+
+        has_come = trio.Event()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(follower)
+            with trio.CancelScope(shield=True):
+                await flow.wait("go")
+            has_come.set()
+
+    async with submitted(job) as sessions:
+        assert (await sessions.result("w", through_waits=False)).reason == "signal"
+        await sessions.signal("w", "go")
+        await trio.sleep(1)
+        assert [step.status for step in await sessions.steps("w")] == ["done", "open"]
+        await sessions.cancel("w")
+        assert (await sessions.result("w")).status == "cancelled"
 
 
 async def test_a_step_whose_deadline_a_deploy_takes_away_is_tried_again(autojump_clock):
