@@ -203,16 +203,17 @@ async def test_a_run_that_had_only_to_end_gets_its_deps_if_mail_comes(journal):
 
     async def send_mail(event):
         if isinstance(event, events.RunStarted):
-            await supervisor.sessions.send("s", "more", key="once")
+            await client.send("s", "more", key="once")
 
     agent = agent_playing("Hi", call("whose"), tools=[whose])
     async with open_supervisor(journal=journal) as supervisor:
         with trio.CancelScope() as caller:  # It is suspended once its answer is recorded.
             await supervisor.run(agent, "go", id="s", on_chunk=stop)
-    async with open_supervisor(
-        journal=journal, agents=agent, deps=lambda _: "made", on_event=send_mail
-    ) as supervisor:
-        assert (await supervisor.sessions.result("s")).output == "made"
+    async with (
+        open_sessions(journal) as client,
+        open_supervisor(journal=journal, agents=agent, deps=lambda _: "made", on_event=send_mail),
+    ):
+        assert (await client.result("s")).output == "made"
 
 
 async def test_input_for_a_run_that_is_being_cancelled_is_refused_and_not_lost(journal):
