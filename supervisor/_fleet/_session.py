@@ -94,7 +94,7 @@ class Session(Handle[OutputT]):
     async def _post_mail(self, message: Message, wake: bool, key: str | None) -> None:
         config = self._state.config or self._config
         record = self._last_seen() or (await self._read()).record
-        deps, by_run = self._state.deps, "review" in config.options
+        deps, by_run = self._state.deps, config.review_token
         await post_mail(self._journal, record, message, wake, key, config.review, deps, by_run=by_run)
 
     def _attach(self) -> None:

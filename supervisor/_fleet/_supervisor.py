@@ -129,7 +129,9 @@ class Supervisor:
         await trio.lowlevel.checkpoint()
         self._fleet.check_open()
         spec = config.spec(by_hand=True, has_permission=bool(self._fleet.services.permission))
-        state.id, known = await record_job(journal, spec, job.input, job.options, config.review)
+        state.id, known = await record_job(
+            journal, spec, job.input, job.options, config.review, by_run=config.review_token
+        )
         if known:
             check_input(known, job.input)
         if known and "metadata" in job.options and state.metadata != known.metadata:

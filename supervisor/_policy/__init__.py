@@ -67,7 +67,18 @@ from ._retry import (
     is_default,
 )
 from ._retry_deadline import NEVER_REACHED, Audience, Outlook, RetryDeadline, ends_at_once, too_long_a_wait
-from ._review import BLOCKED_TEXT, FAILED, Review, ReviewHook, Revise, Rewrite, Screened, judge, screen
+from ._review import (
+    BLOCKED_TEXT,
+    FAILED,
+    Review,
+    ReviewHook,
+    Revise,
+    Rewrite,
+    Screened,
+    blocking_unpassed_answer,
+    judge,
+    screen,
+)
 from ._spending import Budget, Price, RateLimit, checked_group_budget, for_model, period_end
 
 __all__ = [
@@ -124,6 +135,7 @@ __all__ = [
     "as_summariser",
     "backoff",
     "before_model_call",
+    "blocking_unpassed_answer",
     "check_hook",
     "check_input",
     "checked",

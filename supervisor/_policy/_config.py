@@ -5,6 +5,7 @@ restored from the record. If a restriction, a model or instructions cannot be re
  the run is not resumed.
 """
 
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,8 @@ class Defaults(Struct, frozen=True, kw_only=True):
     retry: RetryHook
     shape: ShapeHook | None = None
     review: Sequence[ReviewHook] = ()
+    review_token: str = ""
+    """Random, if a run has review hooks of its own. It marks their verdicts, as no name of a hook could."""
     compact: Summarize | None = None
 
 
@@ -84,6 +87,7 @@ class RunConfig(Defaults, frozen=True, kw_only=True, eq=False):
             changes["limits"] = merged(self.defaults.limits, every["limits"])
         if "review" in new:
             changes["review"] = (*self.defaults.review, *new["review"])
+            changes["review_token"] = secrets.token_hex(4)
         if not AGENT_OPTIONS.isdisjoint(new):
             changes["agent"] = _agent_under(self.given_agent, every)
         return replace(self, options=every, **changes)
@@ -102,7 +106,8 @@ class RunConfig(Defaults, frozen=True, kw_only=True, eq=False):
             recorded = {name: value for name, value in recorded.items() if name not in unfit}
         if not recorded:
             return self
-        return config_for(self.given_agent, self.defaults).with_options(_joined(recorded, self.options))
+        config = config_for(self.given_agent, self.defaults).with_options(_joined(recorded, self.options))
+        return replace(config, review_token=self.review_token)
 
     def spec(self, *, by_hand: bool = False, has_permission: bool = False) -> e.RunSpec:
         """What the record keeps of this."""

@@ -21,7 +21,7 @@ from ...agents._agent import NO_ANSWER
 from .._record import Finished, Idle, Record, is_unfinished, shows_as_ended, state_of_run
 from .._record import entries as e
 from ._config import EVERYTHING, LASTING, OF_THE_SESSION, RESTRICTIONS
-from ._review import Screened
+from ._review import Screened, blocking_unpassed_answer
 
 _TRY_AGAIN = Message("user", "That reply held no complete answer. Try again.")
 
@@ -52,7 +52,8 @@ class Start(Struct, frozen=True, kw_only=True):
         """Those that open the run. `input` is this one's, as the review hooks left it."""
         entries: list[e.Entry]
         if self.is_new_run:
-            entries = [e.Began(input.messages, spec, input.verdicts, input.digest, queued, not_before)]
+            began = e.Began(input.messages, spec, input.verdicts, input.digest, queued, not_before)
+            entries = [*blocking_unpassed_answer(record, "another run began"), began]
         else:
             changed = None if spec == record.spec else spec
             entries = [*input.as_mail(), e.Resumed(spec=changed, after_death=after_death, queued=queued)]

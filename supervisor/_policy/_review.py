@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ...agents import ConfigError, Message
 from ...agents._base import Hook, Object, call_hook, clean, describe
 from .._log import warn
-from .._record import digest_of
+from .._record import Record, digest_of
 from .._record import entries as e
 from ._permissions import Allow, Ask, Deny
 
@@ -110,6 +110,12 @@ async def _ask(hook: ReviewHook, review: Review) -> Allow | Rewrite | Revise | A
         return Deny(FAILED.reason)
 
 
+def blocking_unpassed_answer(record: Record, why: str) -> list[e.Entry]:
+    """The entry that blocks an answer whose review will never end, if there is one."""
+    index = record.unpassed_answer
+    return [] if index is None else [e.Reviewed("answer", index, e.Verdict("deny", why), BLOCKED_TEXT)]
+
+
 class Screened(Struct, frozen=True):
     """An input in the form in which it may be stored."""
 
@@ -133,12 +139,12 @@ async def screen(
     metadata: Mapping[str, Any],
     deps: Any,
     *,
-    by_run: bool = False,
+    by_run: str = "",
     may_defer: bool = False,
 ) -> Screened:
     """Review an input before anything stores it, so that what is rewritten or denied never is stored.
 
-    `by_run` says that the hooks are those of the run which will read it.
+    `by_run` is the hooks' `review_token`.
     With `may_defer`, a message whose review fails is left as it is, for the session's runner to review.
     """
     if not hooks:

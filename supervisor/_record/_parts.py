@@ -75,7 +75,7 @@ class OpenCall(Struct, eq=False):
         """The result for a call that will not be finished."""
         if self.awaited:
             fate = "It was still waiting."
-        elif self.outcome:
+        elif self.outcome and not self.outcome.is_error:
             fate = "It ran, but its result was not passed on."
         elif self.started:
             fate = "Its outcome is unknown: it may or may not have taken effect."

@@ -125,7 +125,9 @@ class Record(Struct, eq=False, weakref=True):
     @property
     def unpassed_answer(self) -> int | None:
         """The index of an answer that has yet to pass the review hooks which its run was under."""
-        if self.run.stop_reason != "stop" or self.run.is_answer_reviewed:
+        run = self.run
+        has_passed = run.is_answer_reviewed or (run.ended and run.ended.status == "completed")
+        if run.stop_reason != "stop" or has_passed:
             return None
         index = len(self.conversation) - 1
         has_hooks = self.spec is not None and "review" in (*self.spec.hooks, *self.spec.live)
@@ -282,6 +284,8 @@ class Record(Struct, eq=False, weakref=True):
         self._take_spec(entry.spec)
         self._take_history(entry.history)
         self.said = entry.said
+        if entry.unreviewed:
+            self.unreviewed = dict.fromkeys(sorted({*entry.unreviewed, *self.unreviewed}))
         if entry.forked_from and entry.spec and entry.spec.agent != entry.agent:
             self._hand_off(e.HandedOff(entry.agent))
         needs_reply = bool(entry.history) and entry.history[-1].role != "assistant"

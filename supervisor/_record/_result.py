@@ -177,6 +177,7 @@ def result_of(
     conversation = list(record.conversation) if is_waiting else record.with_calls_closed()
     if ended.status != "completed":
         output = None
+        conversation = conversation[: record.unpassed_answer]
     elif output is UNREAD:
         try:
             output = read_output(conversation[-1].content, ended.output_type, shape)

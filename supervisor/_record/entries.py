@@ -50,8 +50,8 @@ class Verdict(_Part, frozen=True):
     reason: str = ""
     expires: float | None = None
     """With `ask`, the seconds that a person has to answer."""
-    by_run: bool = False
-    """For a text that was reviewed before it was stored, whether its run's own hooks were among them."""
+    by_run: str = ""
+    """For a text that was reviewed before it was stored, the `review_token` of the hooks."""
 
     @property
     def has_passed(self) -> bool:
@@ -131,6 +131,8 @@ class Opened(_Entry, frozen=True):
     """The conversation that a fork starts with."""
     said: tuple[int, ...] = ()
     """The indices of the supervisor's own words in that."""
+    unreviewed: tuple[int, ...] = ()
+    """Those of the inputs in it that no model has seen."""
     child_of: ChildOf | None = None
     """For a workflow's child, which is claimed on its own. Any other session with a parent is a subagent."""
     unknown: "tuple[Unknown, ...]" = ()

@@ -90,7 +90,9 @@ class RunRequest(Struct, eq=False):
             await check_monitor(services.journal, spec)
         is_relabelled = self.intent.kind == "job" and self.session.metadata not in ({}, record.metadata)
         metadata = self.session.metadata if is_relabelled or record.opened is None else record.metadata
-        input = await screen(config.review, start.input, record.id, metadata, self.session.deps, by_run=True)
+        input = await screen(
+            config.review, start.input, record.id, metadata, self.session.deps, by_run=config.review_token
+        )
         if record.opened is None:
             claim.add(self._first_entry(config))
         elif is_relabelled:

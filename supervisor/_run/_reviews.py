@@ -105,9 +105,8 @@ async def review_result(run: RunContext, call: OpenCall, result: Message) -> tup
 
 def _if_it_stands(run: RunContext, verdict: e.Verdict | None) -> e.Verdict | None:
     """A verdict from before a text was stored. Only a denial spares the run's own hooks from seeing it."""
-    if verdict is None or verdict.by_run or verdict.word == "deny":
-        return verdict
-    return None if any("review" in each.config.options for each in run.lineage) else verdict
+    token = run.config.review_token
+    return verdict if verdict and (token in ("", verdict.by_run) or verdict.word == "deny") else None
 
 
 async def _outcome(

@@ -14,7 +14,7 @@ from ...agents._base import open_plain_nursery
 from ...agents._core import NO_USAGE
 from .._errors import SessionBusy, UnknownSession
 from .._journal import Claim, Journal, OutboxMessage
-from .._policy import BLOCKED_TEXT, Limits
+from .._policy import Limits, blocking_unpassed_answer
 from .._record import Active, Record, Step, is_busy, is_unfinished, may_be_adopted
 from .._record import entries as e
 from ._host import Host
@@ -76,8 +76,10 @@ async def close_calls(journal: Journal, claim: Claim, ended: e.Ended, root: Clai
     """
     how = "cancelled" if ended.status == "cancelled" else f"cancelled, as the run ended ({ended.reason})"
     record = claim.record
-    if ended.status != "completed" and record.unpassed_answer is not None:
-        claim.add(e.Reviewed("answer", record.unpassed_answer, e.Verdict("deny", how), BLOCKED_TEXT))
+    may_be_reviewed_later = ended.status == "failed" and not record.holds
+    if ended.status != "completed" and not may_be_reviewed_later:
+        for entry in blocking_unpassed_answer(record, how):
+            claim.add(entry)
     steps = list(record.steps.open.values()) if record.steps else []
     if record.steps:  # A child that a step has done with may have been resumed since.
         with_children = steps if ended.status == "completed" else record.steps.by_position.values()

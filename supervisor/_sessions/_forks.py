@@ -38,6 +38,7 @@ def fork_opening(record: Record, step: int | None, turn: int | None) -> e.Opened
         forked_from=record.id,
         history=history,
         said=said,
+        unreviewed=tuple(index for index in record.unreviewed if index < len(history)),
         unknown=unknown,
     )
 

@@ -32,7 +32,7 @@ async def post_mail(
     review: Sequence[ReviewHook],
     deps: Any,
     *,
-    by_run: bool = False,
+    by_run: str = "",
     if_busy: IfBusy = "join",
 ) -> None:
     """Check mail, put it before any `review` hooks, and record it as they left it."""

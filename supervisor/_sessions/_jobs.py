@@ -47,6 +47,7 @@ async def record_job(
     options: Mapping[str, Any],
     review: Sequence[ReviewHook],
     *,
+    by_run: str = "",
     not_before: float | None = None,
 ) -> tuple[str, Record | None]:
     """Make a session, whose first run is queued if there is any input.
@@ -58,7 +59,7 @@ async def record_job(
     known = await journal.read(id) if "id" in options else None
     if known is None:
         await check_monitor(journal, spec)
-        deps, by_run = options.get("deps"), "review" in options
+        deps = options.get("deps")
         screened = await screen(
             review, tuple(input), id, metadata, deps, by_run=by_run, may_defer=not spec.by_hand
         )

@@ -6,7 +6,7 @@ import pytest
 import structlog
 import trio
 
-from creche.agents import Wait
+from creche.agents import ConfigError, Message, Wait
 from creche.agents.testing import call
 from creche.supervisor import (
     Allow,
@@ -311,6 +311,70 @@ async def test_a_call_whose_result_was_held_when_its_run_was_cancelled_is_not_un
         result = await session.result()
     assert result.unknown_calls == []
     assert result.conversation[-1].content.endswith("It ran, but its result was not passed on.")
+
+
+async def test_mail_that_one_runs_hooks_have_passed_meets_those_of_the_run_that_reads_it(autojump_clock):
+    async with open_supervisor() as supervisor:
+        session = await supervisor.create(agent_playing(), review=redact)
+        await session.run("one", review=lambda _: Allow())
+        await session.send(CARD)
+        assert CARD not in said((await session.run()).conversation)
+
+
+async def test_a_sessions_own_hooks_see_its_mail_once(autojump_clock):
+    seen = []
+
+    def review(it):
+        seen.append(it.text)
+        return Allow()
+
+    async with open_supervisor() as supervisor:
+        session = await supervisor.create(agent_playing("A", "B"), "one", review=review, max_iterations=5)
+        await session.run()
+        await session.send("two")
+        await session.run()
+    assert seen == ["one", "A", "two", "B"]
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+async def test_an_unpassed_answer_outlives_a_failure_but_no_new_turn(goes_on, autojump_clock):
+    async def slow(review):
+        await trio.sleep(10 * (review.kind == "answer"))
+        return Allow()
+
+    def instructions(_):
+        if 1 <= trio.current_time() < 2:
+            raise ConfigError("not now")
+        return "Help."
+
+    agent = agent_playing("Paid for", "Another", instructions=instructions)
+    async with open_supervisor(review=slow) as supervisor:
+        session = await supervisor.create(agent, "go")
+        with trio.move_on_after(1):
+            await session.run()
+        failed = await session.run()
+        await trio.sleep(1)
+        result = await session.run(None if goes_on else "again")
+    assert (failed.status, said(failed.conversation)) == ("failed", ["go"])
+    assert (result.status, "Paid for" in said(result.conversation)) == ("completed", goes_on)
+
+
+async def test_a_fork_has_an_answer_that_no_hook_had_to_pass(autojump_clock):
+    async with open_supervisor() as supervisor:
+        result = await supervisor.run(agent_playing("Hello"), "go", review=[])
+        (fork,) = await supervisor.sessions.results([await supervisor.sessions.fork(result.session_id)])
+    assert said(fork.conversation) == ["go", "Hello"]
+
+
+async def test_a_fork_reviews_every_input_that_no_model_has_seen(autojump_clock):
+    agent, chat = (
+        agent_playing(),
+        [Message("user", CARD), Message("assistant", "Hm"), Message("user", "Go on")],
+    )
+    async with open_supervisor() as supervisor:
+        fork = await supervisor.sessions.fork(await supervisor.sessions.submit("nobody", chat))
+        await supervisor.run(agent, id=fork, review=redact)
+    assert said(agent.model.requests[0].messages) == ["[card]", "Hm", "Go on"]
 
 
 async def test_a_fork_is_no_way_round_a_review(autojump_clock):
