@@ -371,7 +371,8 @@ class Pass:
             with scope:
                 if step.began.step == "call" and not request.is_cancelled:
                     await self._slot.take()
-                if not request.is_cancelled:
+                may_have_lost = request.came_at < NEVER and self._order.first()  # To one that has just ended.
+                if not (request.is_cancelled or may_have_lost):
                     await request.work.advance(step)
         except ConfigError as error:
             request.error = ConfigError(f"the step {step.name!r}: {error}")

@@ -17,7 +17,6 @@ from typing import Any
 import trio
 from trio.lowlevel import Task
 
-_NURSERY_EXIT = "_nested_child_finished"
 _IO_MODULES = ("trio._core._io", "trio._threads", "trio._subprocess")
 _MOST_ROUNDS = 100  # For a function's tasks to come to rest in.
 
@@ -116,9 +115,7 @@ class Tasks:
     def _awaits_a_clock(self, task: Task) -> bool:
         """A deadline that is around a step too is that step's. One around a nursery is its children's."""
         scope = _nearest_scope(task)
-        if scope.deadline == math.inf or _is_inside(
-            task, lambda frame: frame.f_code.co_name == _NURSERY_EXIT
-        ):
+        if scope.deadline == math.inf or _awaits_its_nursery(task):
             return False
         return all(_nearest_scope(each) is not scope for each in self.in_steps)
 
@@ -184,6 +181,10 @@ def timed_scopes_of(task: Task) -> list[trio.CancelScope]:
 def _awaits_io(task: Task) -> bool:
     """Whether it waits for a socket, a thread or a process."""
     return _is_inside(task, lambda frame: frame.f_globals.get("__name__", "").startswith(_IO_MODULES))
+
+
+def _awaits_its_nursery(task: Task) -> bool:
+    return _is_inside(task, lambda frame: frame.f_code.co_name == "_nested_child_finished")
 
 
 def _is_inside(task: Task, is_it: Callable[[FrameType], bool]) -> bool:
