@@ -1,8 +1,8 @@
 """Replaying a workflow's outcomes in the record's order, each when the function is as far as it was then.
 
 A function that was idle when it was given an outcome must be so again. If it was busy, with a task that
-sleeps or is in a thread, it must at least have asked for all the earlier outcomes. Time that
-an earlier pass has slept through is skipped.
+sleeps or is in a thread, it must at least have asked for all the earlier outcomes.
+Time that an earlier pass has slept through is skipped.
 """
 
 import heapq
@@ -12,10 +12,9 @@ from .._record import NEVER, Steps
 from .._time import wall_time
 from ._tasks import Tasks
 
-_PATIENCE = (
-    60  # Seconds. A deploy may have added a task that never rests, so after one such wait none is made.
-)
-_MOST_SKIPS = 1000  # Likewise.
+# A deploy may have added a task that never rests. So a pass waits in vain only once, and skips only so often.
+_PATIENCE = 60  # Seconds.
+_MOST_SKIPS = 1000
 
 
 class Order:
