@@ -100,12 +100,13 @@ class Children:
         await cancel_children(self._journal, self._run.id, [step])
 
     def due_at(self, step: Step) -> float:
-        has_news = self._last_seen != step.reports.last
-        return NOW if has_news else min(step.since + self._timeout, self._recheck_at)
+        return NOW if self._has_news(step) else min(step.since + self._timeout, self._recheck_at)
 
     def came_at(self, step: Step) -> Moment:
-        has_news = self._last_seen != step.reports.last
-        return step.reports.last if has_news else (self.due_at(step), 0)
+        return step.reports.last if self._has_news(step) else (self.due_at(step), 0)
+
+    def _has_news(self, step: Step) -> bool:
+        return self._last_seen != step.reports.last
 
     def outcome(self, step: Step) -> Result | list[Result]:
         assert step.ended

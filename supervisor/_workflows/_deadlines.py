@@ -7,12 +7,12 @@ A later pass leaves each scope as much time after the step as it had then.
 import trio
 from msgspec.structs import replace
 
-from .._record import NEVER, Step
+from .._record import Step
 from .._record import entries as e
 from .._run import RunContext
 from .._time import wall_time
 from ._request import Request
-from ._tasks import timed_scopes_of
+from ._tasks import deadline_of, timed_scopes_of
 
 
 def keep_deadlines(run: RunContext, request: Request, step: Step) -> None:
@@ -61,7 +61,7 @@ def expire(request: Request, step: Step) -> bool:
 
 def note_any_expiry(run: RunContext, request: Request, step: Step) -> None:
     """Call it when the function cancels a step. If a deadline did that, later passes do not wait for it."""
-    if step.expired_order is None and min(_deadlines_of(request), default=NEVER) <= trio.current_time():
+    if step.expired_order is None and deadline_of(request.task) <= trio.current_time():
         renew_deadlines(run, request, step)
         run.claim.add(e.Expired(step.name))
 

@@ -52,4 +52,4 @@ class Request(Struct, eq=False):
     """Set while a task advances or cancels the step."""
     is_cancelled: bool = False
     has_had_turn: bool = False
-    """Whether its step's expiry has come up in the order of outcomes."""
+    """Whether its step's outcome or expiry has come up in the order of outcomes."""

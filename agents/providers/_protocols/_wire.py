@@ -243,9 +243,7 @@ def pre_encoded(*items: Json) -> Raw:
 
 def count(value: Json) -> int:
     """A token count that may be null or absent."""
-    if not value:
-        return 0
-    return value if type(value) is int and 0 < value < 2**53 else min(max(int(value), 0), 2**53)
+    return min(max(int(value), 0), 2**53) if value else 0
 
 
 def billing(tier: Json, **counts: int) -> Billing | None:
